@@ -3,13 +3,13 @@
 from alf_lite import config, distributed, initializers, layers, nest, networks, optim, specs, testing
 from alf_lite import networks as nn
 from alf_lite.config import ConfigError, from_config, load_config
-from alf_lite.core.foreign import LoopWarning
-from alf_lite.core.layer import make_parallel, stack
+from alf_lite.core.ensembles import make_parallel, stack
 from alf_lite.core.registry import register_kernel
 from alf_lite.core.stacking import ensemble_size, member
 from alf_lite.core.values import Shared, make_parallel_input, make_parallel_spec
 from alf_lite.errors import InputError
-from alf_lite.members import (
+from alf_lite.foreign.dispatch import LoopWarning
+from alf_lite.members.editing import (
     clip_grad_norm_,
     copy_member,
     flat_parameters,
@@ -18,8 +18,8 @@ from alf_lite.members import (
     select,
     set_member,
 )
-from alf_lite.polyak import polyak_update
-from alf_lite.routing import call_members, route
+from alf_lite.members.polyak import polyak_update
+from alf_lite.members.routing import call_members, route
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.summary import summary
 

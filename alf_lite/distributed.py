@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.core import axes
-from alf_lite.core.base import describe, shape_of
 from alf_lite.core.graph import STRUCTURE, PerMember, all_tensors, clone, rebuild, with_members
+from alf_lite.core.record import describe, shape_of
 from alf_lite.core.stacking import as_ensemble
 from alf_lite.core.values import Shared, check_members, map_tensors
 from alf_lite.errors import locate

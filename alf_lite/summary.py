@@ -9,13 +9,13 @@ from torch import nn
 from torch.distributions import Distribution
 
 from alf_lite import nest
-from alf_lite.core.base import HOLDERS, member_type, shape_of, uncompiled
-from alf_lite.core.foreign import Foreign, LoopWarning, kernel_for, reason_to_loop
 from alf_lite.core.graph import same_generators, scratch_copy
 from alf_lite.core.layer import Lambda, input_spec
-from alf_lite.core.registry import KERNELS
-from alf_lite.core.stock import STOCK_TYPES
+from alf_lite.core.record import HOLDERS, member_type, shape_of, uncompiled
+from alf_lite.core.registry import KERNELS, STOCK_TYPES
 from alf_lite.errors import type_name
+from alf_lite.foreign.dispatch import LoopWarning, reason_to_loop
+from alf_lite.foreign.wrapper import Foreign, kernel_for
 from alf_lite.kernels.linear import back_end
 from alf_lite.layers import FC
 from alf_lite.networks.batches import example_input
@@ -143,7 +143,9 @@ def _runs(node: Any, inside: str | None) -> str:
         return "vmap, with its parent"
     if isinstance(node, Foreign) and not inside:
         has_kernel = kernel_for(node) and (kind is not Lambda or node._elementwise)
-        last = node._runs.last or ("kernel" if has_kernel else f"loop: {reason_to_loop(list(node.named_modules()))}")
+        last = node._record.runs.last or (
+            "kernel" if has_kernel else f"loop: {reason_to_loop(list(node.named_modules()))}"
+        )
         if last == "loop: None":
             return "vmap, unless its first call needs the loop: it has no kernel"
         if last != "kernel":

@@ -78,7 +78,7 @@ def assert_runs(path, build, *args, **kwargs):
 
 def path_of(ensemble):
     """How the last call of foreign code ran: "kernel", "vmap", or "loop: " and the reason."""
-    return ensemble._runs.last
+    return ensemble._record.runs.last
 
 
 class Custom(nn.Module):

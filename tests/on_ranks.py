@@ -26,8 +26,8 @@ from alf_lite import InputError, Shared, make_parallel, make_parallel_input, opt
 from alf_lite.core.values import map_tensors
 from alf_lite.distributed import shard_members
 from tests.catalogue import CASES
+from tests.foreign.test_attributes import Spectrum, actor
 from tests.probes import assert_close, assert_equal, build, draw, loss_of, observe, values
-from tests.test_attributes import Spectrum, actor
 
 FAMILIES = (
     *("FC-norms", "Conv2D", "Sequential-tied", "CriticNetwork-encoders", "ActorDistributionNetwork-nest"),

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributions import Distribution
 
 from alf_lite import layers, make_parallel, nest, networks
-from alf_lite.core.base import Batched, shape_of
+from alf_lite.core.record import Batched, shape_of
 from alf_lite.core.values import map_tensors, tensors_in
 from tests.catalogue import CASES
 

@@ -13,7 +13,8 @@ from torch import nn
 from alf_lite import initializers, layers, networks, specs
 from alf_lite.config import internals
 from alf_lite.config.freezing import freeze, freezing
-from alf_lite.core.layer import as_module, make_parallel
+from alf_lite.core.ensembles import make_parallel
+from alf_lite.core.layer import as_module
 
 _ACTIVATIONS = """relu relu6 leaky_relu elu selu celu gelu silu mish glu tanh sigmoid softplus softsign hardtanh
     hardswish hardsigmoid logsigmoid softmax log_softmax normalize abs exp log log1p neg sqrt square sin cos clamp"""

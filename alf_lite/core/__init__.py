@@ -1,1 +1,1 @@
-"""What makes a module an ensemble: ``Layer``, stacking and drawing, and the wrapper for foreign code."""
+"""What makes a module an ensemble: its record, the graph copy, stacking, initialisation and plans."""

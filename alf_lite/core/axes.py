@@ -1,7 +1,7 @@
 """Stock modules whose batch is not their first axis, such as ``nn.LSTM`` with ``[T, B, d]``.
 
 An ensemble made directly from one takes its members right after the batch, ``[T, B, n, d]``, and its
-``_after_batch`` counts those member axes. Inside another module it takes them on axis 1, like all else.
+``Record.after_batch`` counts those member axes. Inside another module it takes them on axis 1, like all else.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from alf_lite.core.base import member_type
+from alf_lite.core.record import member_type, record_of
 from alf_lite.core.values import map_tensors
 
 # For each stock forward, the positions and names of its sequences.
@@ -39,7 +39,7 @@ def map_arguments(
     module: nn.Module, function: Callable[[Tensor, int], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Call ``function(tensor, batch_axis)`` on the tensors among the arguments of an ensemble."""
-    late = time_major(module) if vars(module).get("_after_batch") else ()
+    late = time_major(module) if record_of(module).after_batch else ()
 
     def convert(key: int | str, value: Any) -> Any:
         return map_tensors(lambda t: function(t, int(key in late)) if t.ndim else t, value)
@@ -49,7 +49,7 @@ def map_arguments(
 
 def map_results(module: nn.Module, function: Callable[..., Tensor], *results: Any) -> Any:
     """Call ``function(*tensors, batch_axis)`` on the corresponding tensors of an ensemble's results."""
-    late = time_major(module) if vars(module).get("_after_batch") else ()
+    late = time_major(module) if record_of(module).after_batch else ()
     if not late or not isinstance(results[0], tuple):
         return map_tensors(lambda *tensors: function(*tensors, int(0 in late)), *results)
     outputs, extras = zip(*results, strict=True)  # the extras are a state or attention weights

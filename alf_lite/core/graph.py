@@ -1,13 +1,6 @@
 """Copies and views of a module graph. Stacking, ``member``, ``call_members`` and the loop all rest on this.
 
-An ensemble's node has these entries in its ``__dict__``, beside the member's own:
-
-- ``ensemble_shape``, and ``_origins``, which says for each member axis how to draw members again;
-- ``_loose``: names of tensor attributes, which it keeps as non-persistent buffers;
-- ``_aliases``: names of attributes that refer to other parts of the graph;
-- ``_added_hooks``, if the members have registered hooks on themselves during a call (see ``watching``);
-- if it wraps foreign code, ``_member_type``, ``_member_state`` (the member's hooks), ``_after_batch``
-  (see ``axes``) and ``_runs`` (see ``choosing``).
+An ensemble's node has the member's own attributes, with ``ensemble_shape`` and a ``Record`` beside them.
 """
 
 import copy
@@ -21,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from alf_lite.core.base import CALL_HOOKS, Batched, describe, shape_of
+from alf_lite.core.record import CALL_HOOKS, Batched, Record, describe, record_of, shape_of
 from alf_lite.core.values import SCALARS
 from alf_lite.errors import label
 
@@ -30,8 +23,7 @@ Edit: TypeAlias = Callable[[nn.Module, State], type]
 """Changes the ``__dict__`` for the copy of a node, and returns the copy's class."""
 
 STRUCTURE = ("_parameters", "_buffers", "_modules")
-ENSEMBLE_KEYS = ("ensemble_shape", "_origins", "_loose", "_aliases")
-WRAPPER_KEYS = ("_member_type", "_member_state", "_after_batch", "_runs")
+ENSEMBLE_KEYS = ("ensemble_shape", "_record")
 # nn.LSTM's second references to its weights, and Module.compile's reference to the module.
 DERIVED = ("_flat_weights", "_flat_weight_refs", "_compiled_call_impl")
 FSDP_PREFIX = "__composable_api"  # of the attributes in which FSDP2 keeps its process groups
@@ -73,7 +65,7 @@ def rebuild(
             state.pop(name, None)
         if deep:
             state = {name: value for name, value in state.items() if not name.startswith(FSDP_PREFIX)}
-            state.update({name: tensor(value) for name, value in loose_tensors(node).items()})
+            state.update({name: tensor(value) for name, value in tensor_attributes(node).items()})
         state["_parameters"] = {name: tensor(value) for name, value in node._parameters.items()}
         state["_buffers"] = {name: tensor(value) for name, value in node._buffers.items()}
         new: nn.Module = object.__new__(type(node) if edit is None else edit(node, state))
@@ -89,7 +81,7 @@ def rebuild(
     visit(module)
     memo: dict[int, Any] = {}
     for node, new in copies.items():
-        for name in list(vars(new)) if deep else node.__dict__.get("_aliases", ()):
+        for name in list(vars(new)) if deep else record_of(node).aliases:
             if not memo:
                 memo = {id(key): pair[1] for pair in (*copies.items(), *tensors.items()) for key in pair}
             if name in vars(new) and name not in STRUCTURE:
@@ -159,25 +151,22 @@ def without_axis(index: int | None, unhook: Container[nn.Module] = ()) -> Edit:
             state.update({name: OrderedDict() for name in CALL_HOOKS})
         if index is not None:
             state.update({name: value[index] for name, value in state.items() if type(value) is PerMember})
-        shape = state["ensemble_shape"][1:]
-        stash = state.get("_member_state", {})
-        if len(shape) > len(stash.get("ensemble_shape", ())):
-            state.update({"ensemble_shape": shape, "_origins": state["_origins"][1:]})
-            if "_after_batch" in state:
-                state["_after_batch"] = min(state["_after_batch"], len(shape))
+        record: Record = state["_record"]
+        if record.inner is not None:
+            state.update({"ensemble_shape": state["ensemble_shape"][1:], "_record": record.inner})
+        else:
+            del state["ensemble_shape"], state["_record"]
+            bare = [name for name in record.tensor_attributes if name in state["_buffers"]]
+            if bare:
+                state.update({name: state["_buffers"].pop(name) for name in bare})
+                state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"] - set(bare)
+        if record.inner is not None and not record.wraps:
             return type(node)
-        cls = state.get("_member_type", type(node))
-        loose = [name for name in state["_loose"] if name in state["_buffers"]]
-        if loose:
-            state.update({name: state["_buffers"].pop(name) for name in loose})
-            state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"] - set(loose)
-        for name in (*ENSEMBLE_KEYS, *WRAPPER_KEYS):
-            state.pop(name, None)
-        for name, value in stash.items():
+        for name, value in record.hooks.items():
             state[name] = OrderedDict({**value, **state[name]}) if name in CALL_HOOKS else value
         for name, key, hook in state.get("_added_hooks") or ():
             state[name] = OrderedDict({**state[name], key: hook})
-        return cls
+        return record.member_type or type(node)
 
     return edit
 
@@ -212,14 +201,14 @@ def blank_member(module: nn.Module) -> Any:
     return rebuild(module, lambda t: torch.empty(t.shape[1:], dtype=t.dtype, device="meta"), without_axis(0))[module]
 
 
-def loose_tensors(node: nn.Module) -> dict[str, Tensor]:
+def tensor_attributes(node: nn.Module) -> dict[str, Tensor]:
     """The tensor attributes of a plain node. One that is set on an ensemble is a setting of all its members."""
     return {} if shape_of(node) else {name: value for name, value in vars(node).items() if isinstance(value, Tensor)}
 
 
 def own_tensors(node: nn.Module) -> dict[str, Tensor]:
-    """The parameters, buffers and loose tensors of a node, without its children's."""
-    everything = {**loose_tensors(node), **node._parameters, **node._buffers}
+    """The parameters, buffers and tensor attributes of a node, without its children's."""
+    everything = {**tensor_attributes(node), **node._parameters, **node._buffers}
     return {name: value for name, value in everything.items() if value is not None}
 
 

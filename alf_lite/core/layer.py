@@ -1,4 +1,4 @@
-"""``Layer``, the base of our modules, and the public forms of ``make_parallel`` and ``stack``."""
+"""``Layer``, the base of our modules, and ``Lambda``, a function as a layer."""
 
 import functools
 import inspect
@@ -8,12 +8,10 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, nn
 
 from alf_lite.core import stacking
-from alf_lite.core.base import Batched, describe, is_hooked, member_type, uncompiled
-from alf_lite.core.drawing import Init
-from alf_lite.core.foreign import Foreign
 from alf_lite.core.graph import clone, merged
-from alf_lite.core.registry import KERNELS, LINKS, link_activation
-from alf_lite.core.stock import STOCK_TYPES
+from alf_lite.core.initialisation import Init
+from alf_lite.core.record import Batched, describe, is_hooked, member_type
+from alf_lite.core.registry import KERNELS, LINKS, STOCK_TYPES, link_activation
 from alf_lite.core.values import check_members, map_tensors
 from alf_lite.errors import InputError, locate
 from alf_lite.kernels import activations
@@ -34,7 +32,6 @@ class Layer(Batched):
     """
 
     batched: ClassVar[bool]
-    _wrapper_type: ClassVar[type[Foreign]]
     _takes_nests: ClassVar[bool] = False
     _one_axis: ClassVar[bool] = False
     """Whether ``_compute`` calls kernels, and so needs the axes of nested ensembles merged into one."""
@@ -58,7 +55,7 @@ class Layer(Batched):
 
     def make_parallel(self: Self, n: int, init: Init | None = None) -> Self:
         """``n`` freshly initialised copies of this module, as one that runs on ``[B, n, ...]``."""
-        return make_parallel(self, n, init)
+        return stacking.make_parallel(self, n, init)
 
     def axis(self, dim: int, x: Tensor) -> int:
         """The real axis of ``x`` for ``dim``, which counts neither the batch nor the members."""
@@ -72,13 +69,6 @@ class Layer(Batched):
     def _each_member(self, tensor: Tensor) -> Iterable[Tensor]:
         """One slice of ``tensor`` for each member, so that an initialiser never sees a member axis."""
         return tensor.detach().flatten(0, len(self.ensemble_shape) - 1) if self.ensemble_shape else [tensor]
-
-
-class ForeignLayer(Foreign, Layer):
-    """An ensemble of a subclass of ``Layer`` that has a ``forward`` of its own."""
-
-
-Layer._wrapper_type = ForeignLayer
 
 
 class Lambda(Layer):
@@ -120,32 +110,6 @@ def _lambda_kernel(m: Any, *args: Any, **kwargs: Any) -> Any:
 
 KERNELS[Lambda] = _lambda_kernel
 LINKS[Lambda] = lambda m, blocks: link_activation(m._elementwise, blocks)
-
-
-def make_parallel(module: Any, n: int, init: Init | None = None) -> Any:
-    """``n`` freshly initialised copies of ``module``, as one module that runs on ``[B, n, ...]``.
-
-    Args:
-        module: Any layer, network, ``nn.Module`` or function. It is left as it was.
-        n: The number of members, from 1 to 1,000,000.
-        init: Called on each member after its ``reset_parameters``, to initialise it by hand.
-
-    >>> import torch
-    >>> make_parallel(nn.Linear(4, 2), 3)(torch.ones(8, 3, 4)).shape
-    torch.Size([8, 3, 2])
-    """
-    return stacking.make_parallel(uncompiled(as_module(module)), n, init)
-
-
-def stack(modules: Iterable[Any]) -> Any:
-    """An ensemble with copies of the weights of ``modules``, which must be alike in structure and settings.
-
-    >>> stack([nn.Linear(4, 2) for _ in range(3)]).weight.shape
-    torch.Size([3, 2, 4])
-    """
-    if not isinstance(modules, Iterable) or isinstance(modules, (str, nn.Sequential, Batched)):
-        raise TypeError(f"stack expected a list of modules, got {describe(modules)}")
-    return stacking.stack([uncompiled(as_module(module)) for module in modules])
 
 
 def as_module(step: Any) -> nn.Module:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from alf_lite.core.base import has_global_hooks, is_hooked
+from alf_lite.core.record import has_global_hooks, is_hooked, record_of
 from alf_lite.errors import InputError
 from alf_lite.kernels.activations import FUSED
 from alf_lite.kernels.linear import Block, chain
@@ -13,6 +13,10 @@ from alf_lite.kernels.linear import Block, chain
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 KERNELS: dict[type, Callable[..., Any]] = {}
+STOCK_TYPES: set[type] = set()
+"""The types of ``torch.nn`` that have a kernel of ours."""
+WRAPPERS: dict[type, type] = {}
+"""For each base class, the class that stands for an ensemble of other people's subclasses of it."""
 LINKS: dict[type, Callable[[Any, list[Block]], bool]] = {}
 """For each type that can, a function that adds a module to a chain of linear layers and says whether it did."""
 
@@ -48,9 +52,9 @@ def register_kernel(module_type: type[nn.Module]) -> Callable[[Kernel], Kernel]:
 
 def link(module: nn.Module, blocks: list[Block]) -> bool:
     """Add ``module`` to a chain if it can be run without calling it, and say whether it was added."""
-    state = module.__dict__
-    add = LINKS.get(state.get("_member_type") or type(module))
-    if add is None or state.get("_member_state") or is_hooked(module):
+    record = record_of(module)
+    add = LINKS.get(record.member_type or type(module))
+    if add is None or record.hooks or is_hooked(module):
         return False
     return add(module, blocks)
 
@@ -74,7 +78,7 @@ def run_chain(steps: Sequence[nn.Module], start: int, stop: int, x: Any, run: An
 
 def link_activation(name: str | None, blocks: list[Block]) -> bool:
     """End the last block of a chain with the activation ``name``, if that can be done."""
-    if blocks and name in FUSED and blocks[-1][5] is None:
-        blocks[-1][5] = name
+    if blocks and name in FUSED and blocks[-1].activation is None:
+        blocks[-1] = blocks[-1]._replace(activation=name)
         return True
     return len(blocks) > 0 and name == "identity"

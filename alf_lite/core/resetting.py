@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from alf_lite.core.base import shape_of
+from alf_lite.core.record import shape_of
 
 
 def children_first(module: nn.Module, reverse: bool = False) -> list[nn.Module]:

@@ -5,6 +5,7 @@ import operator
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +13,28 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite.core import axes
-from alf_lite.core.base import CALL_HOOKS, describe, is_hooked, needs_wrapper, shape_of, uncompiled
-from alf_lite.core.choosing import Runs
-from alf_lite.core.copyable import check_copyable
-from alf_lite.core.drawing import Init, Origin, Origins, draw, survey
-from alf_lite.core.foreign import Foreign, ForeignSequential
+from alf_lite.core.comparison import difference
 from alf_lite.core.graph import (
-    ENSEMBLE_KEYS,
-    WRAPPER_KEYS,
     PerMember,
     State,
     all_tensors,
     clone,
     copy_attribute,
-    loose_tensors,
     rebuild,
+    scratch_copy,
+    tensor_attributes,
     without_axis,
 )
-from alf_lite.core.references import difference
+from alf_lite.core.initialisation import Init, Origin, Origins, draw, redraw, survey
+from alf_lite.core.record import CALL_HOOKS, Record, describe, is_hooked, needs_wrapper, record_of, shape_of, uncompiled
+from alf_lite.core.registry import WRAPPERS
+from alf_lite.core.validation import check_copyable
 from alf_lite.core.values import MAX_MEMBERS
 from alf_lite.errors import check_int
 
 
 def make_parallel(module: nn.Module, n: int, init: Init | None = None) -> Any:
-    """``n`` freshly drawn copies of a module. The public form, in ``layer``, also takes functions."""
+    """``n`` freshly drawn copies of a module. The public form, in ``ensembles``, also takes functions."""
     n = check_int("n", n, 1, MAX_MEMBERS)
     aliases = check_copyable(module)
     tensors = set(dict(all_tensors(module)).values())
@@ -50,7 +49,7 @@ def make_parallel(module: nn.Module, n: int, init: Init | None = None) -> Any:
 
 
 def stack(modules: list[nn.Module]) -> Any:
-    """An ensemble with copies of these modules' weights. The public form, in ``layer``, also takes functions."""
+    """An ensemble with copies of these modules' weights. The public form, in ``ensembles``, also takes functions."""
     n = check_int("the number of modules", len(modules), 1, MAX_MEMBERS)
     first = modules[0]
     aliases = check_copyable(first)
@@ -74,6 +73,15 @@ def stack(modules: list[nn.Module]) -> Any:
                 if name in node._parameters:
                     origin.problem = f"has the parameter {name!r}, which no reset_parameters() draws. Pass init="
     return _assemble(first, n, stacked, origins, aliases)
+
+
+def fresh_copy(module: nn.Module, init: Init | None = None) -> Any:
+    """A module or an ensemble with the same structure and new weights."""
+    if not shape_of(module):
+        return member(make_parallel(module, 1, init), 0)
+    twin = scratch_copy(module)
+    redraw(twin, range(shape_of(module)[0]), init)
+    return twin
 
 
 def member(ensemble: nn.Module, index: int) -> Any:
@@ -136,27 +144,23 @@ def _assemble(
     aliases: dict[nn.Module, tuple[str, ...]],
 ) -> Any:
     def edit(node: nn.Module, state: State) -> type:
-        shape, cls = shape_of(node), type(node)
-        loose = list(loose_tensors(node))
-        state["_buffers"].update({name: state.pop(name) for name in loose})
-        state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"] | set(loose)
+        shape, cls, inner = shape_of(node), type(node), record_of(node)
+        bare = tuple(tensor_attributes(node))
+        state["_buffers"].update({name: state.pop(name) for name in bare})
+        state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"] | set(bare)
         for name in [name for name, value in state.items() if type(value) is PerMember]:  # of an inner ensemble
             state[name] = PerMember(copy_attribute(state[name], {}) for _ in range(n))
+        record = Record(inner if shape else None, origins[node], (*inner.tensor_attributes, *bare), aliases[node])
         if needs_wrapper(node):
-            stash = {name: state[name] for name in (*ENSEMBLE_KEYS, *WRAPPER_KEYS) if name in state}
-            if is_hooked(node):
-                stash |= {name: state.pop(name) for name in (*CALL_HOOKS, "forward") if name in state}
-                state.update({name: OrderedDict() for name in CALL_HOOKS})
-            state.update(_member_type=cls, _member_state=stash, _after_batch=0, _runs=Runs(), _loose=())
-            cls = ForeignSequential if isinstance(node, nn.Sequential) else getattr(cls, "_wrapper_type", Foreign)
-        if node is module and axes.time_major(node) and state["_after_batch"] == len(shape):
-            state["_after_batch"] += 1
-        state.update(
-            ensemble_shape=(n, *shape),
-            _origins=(origins[node], *state.get("_origins", ())),
-            _loose=(*state.get("_loose", ()), *loose),
-            _aliases=aliases[node],
-        )
+            hooks = {name: state.pop(name) for name in (*CALL_HOOKS, "forward") if name in state and is_hooked(node)}
+            state.update({name: OrderedDict() for name in hooks if name in CALL_HOOKS})
+            record = replace(record, member_type=cls, wraps=True, hooks=hooks)
+            cls = next(WRAPPERS[base] for base in cls.__mro__ if base in WRAPPERS)
+        else:
+            record = replace(record, member_type=inner.member_type, hooks=inner.hooks, after_batch=inner.after_batch)
+        if node is module and axes.time_major(node) and record.after_batch == len(shape):
+            record = replace(record, after_batch=record.after_batch + 1)
+        state.update(ensemble_shape=(n, *shape), _record=record)
         return cls
 
     return rebuild(module, stacked.__getitem__, edit, deep=True)[module]

@@ -1,7 +1,7 @@
 """Fully connected layers, alone or as a chain: the portable path, and the choice of the tuned one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,17 @@ from alf_lite.kernels.activations import activate
 from alf_lite.kernels.context import check_features, is_recording, is_tunable, with_contiguous_grad
 from alf_lite.kernels.norms import neutral, scale_and_shift
 
-# [weight, bias, norm weight, norm bias, norm eps, activation name]: a linear map, then layer norm unless
-# eps is None, then an activation from activations.FUSED unless its name is None.
-Block: TypeAlias = list[Any]
+
+class Block(NamedTuple):
+    """A linear map, then layer norm unless ``eps`` is None, then an activation from ``FUSED`` unless that is None."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+    offset: Tensor | None = None
+    eps: float | None = None
+    activation: str | None = None
+
 
 # The tuned path pays from this many multiplications in a chain.
 MIN_PRODUCTS = 4_000_000
@@ -27,7 +35,7 @@ _SAVINGS = {"mish": 128, "tanh": 32}
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``F.linear`` for each member."""
-    return chain(x, [[weight, bias, None, None, None, None]])
+    return chain(x, [Block(weight, bias)])
 
 
 def chain(x: Tensor, blocks: Sequence[Block]) -> Tensor:
@@ -47,7 +55,7 @@ def chain(x: Tensor, blocks: Sequence[Block]) -> Tensor:
     if not stacked:
         if not tuned:
             return _compose(x, blocks, F.linear)
-        blocks = [[t[None] if isinstance(t, Tensor) else t for t in block] for block in blocks]
+        blocks = [Block._make(t[None] if isinstance(t, Tensor) else t for t in block) for block in blocks]
         return _tuned(x.reshape(1, -1, first[-1]), blocks).reshape(*sizes[:-1], width)
     h = x.transpose(0, 1)
     if len(sizes) > 3:
@@ -70,7 +78,7 @@ def _pays(x: Tensor, blocks: Sequence[Block], n: int) -> bool:
         products = max(width, 8) * inputs  # a thin layer is bound by reading its input
         if learning and 8 < width < 64:  # the portable path is nearly as fast on these
             products = products // 8 + 1
-        work += products + width * _SAVINGS.get(block[5], 0)
+        work += products + width * _SAVINGS.get(block[5] or "", 0)
     return rows * work > MIN_PRODUCTS and is_tunable(x, *[block[0] for block in blocks])
 
 
@@ -123,7 +131,7 @@ def _reference(options: str, inputs: routine.Tensors) -> list[Tensor]:
         y = routine.product(h, with_contiguous_grad(weight).mT)
         return y if bias is None else y.add_(bias.unsqueeze(1))
 
-    return [_compose(inputs[0], linear_cpu.unpack(options, inputs), affine)]
+    return [_compose(inputs[0], list(map(Block._make, linear_cpu.unpack(options, inputs))), affine)]
 
 
 routine.ROUTINES["linear"] = routine.Routine(lambda _: 1, linear_cpu.forward, linear_cpu.backward, _reference)

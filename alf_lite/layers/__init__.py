@@ -1,7 +1,7 @@
 """Layers: modules that map ``x`` to ``y``, plain or as an ensemble."""
 
+from alf_lite.core.ensembles import make_parallel as make_parallel_net
 from alf_lite.core.layer import Lambda, Layer
-from alf_lite.core.layer import make_parallel as make_parallel_net
 from alf_lite.core.values import make_parallel_input, make_parallel_spec
 from alf_lite.layers.combiners import AddN, NestConcat, NestMultiply, NestOuterProduct, NestSum
 from alf_lite.layers.containers import Branch, Sequential

@@ -93,7 +93,7 @@ class FC(Affine):
         weights = self._parameters
         if "weight" not in weights or "bias" not in weights:  # a hook computes it, as in spectral_norm and prune
             return False
-        own = [[weights["weight"], weights["bias"], None, None, None, None]]
+        own = [Block(weights["weight"], weights["bias"])]
         for child in self._modules.values():
             if child is None or not link(child, own):
                 return False

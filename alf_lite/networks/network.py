@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from alf_lite import nest
-from alf_lite.core import foreign
-from alf_lite.core.base import has_global_hooks, is_hooked, member_type, needs_wrapper
-from alf_lite.core.drawing import Init, redraw
 from alf_lite.core.graph import blank_member, same_generators, scratch_copy
-from alf_lite.core.layer import Layer, call_child, make_parallel
-from alf_lite.core.rows import treats_rows_alone
-from alf_lite.core.stacking import member
+from alf_lite.core.initialisation import Init
+from alf_lite.core.layer import Layer, call_child
+from alf_lite.core.record import has_global_hooks, is_hooked, member_type, needs_wrapper
+from alf_lite.core.registry import WRAPPERS
+from alf_lite.core.stacking import fresh_copy
 from alf_lite.core.values import check_members, map_tensors, tensors_in
 from alf_lite.errors import InputError, check_int, locate
+from alf_lite.foreign import wrapper
 from alf_lite.nest import Nest
 from alf_lite.networks.batches import example_input, over_time, placement, step_by_step, zeros
+from alf_lite.networks.independence import treats_rows_alone
 from alf_lite.specs import TensorSpec, check_specs
 
 Self = TypeVar("Self", bound="Network")
@@ -83,11 +84,7 @@ class Network(Layer):
 
     def copy(self: Self, name: str | None = None, init: Init | None = None) -> Self:
         """A network with the same structure and new weights. ``init`` is as in ``make_parallel``."""
-        if self.ensemble_shape:
-            twin = scratch_copy(self)
-            redraw(twin, range(self.ensemble_shape[0]), init)
-        else:
-            twin = member(make_parallel(self, 1, init), 0)
+        twin = fresh_copy(self, init)
         if name is not None:
             twin._name, twin._name_depth = name, len(self.ensemble_shape)
         return twin
@@ -226,7 +223,7 @@ class Network(Layer):
         return super()._apply(fn, recurse)
 
 
-class ForeignNetwork(foreign.Foreign, Network):
+class ForeignNetwork(wrapper.Foreign, Network):
     """An ensemble of a subclass of ``Network`` that has a ``forward`` of its own."""
 
     @property
@@ -239,13 +236,13 @@ class ForeignNetwork(foreign.Foreign, Network):
     def forward(self, x: Nest, state: Nest = None, *args: Any, **kwargs: Any) -> tuple[Nest, Nest]:
         try:
             x = self._admit(x)
-            return foreign.call(self, "forward", x, self._admit_state(x, state), *args, **kwargs)
+            return wrapper.call(self, "forward", x, self._admit_state(x, state), *args, **kwargs)
         except Exception as error:
             locate(error, self)
             raise
 
 
-Network._wrapper_type = ForeignNetwork
+WRAPPERS[Network] = ForeignNetwork
 
 
 def is_empty(state: Nest) -> bool:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.core.graph import rebuild
-from alf_lite.core.layer import as_module, call_child, input_spec, make_parallel
-from alf_lite.core.stacking import member
+from alf_lite.core.layer import as_module, call_child, input_spec
+from alf_lite.core.stacking import fresh_copy
 from alf_lite.errors import InputError
 from alf_lite.layers.activation import Activation, activate, as_activation
 from alf_lite.nest import Nest
@@ -128,7 +128,7 @@ class WithPrior(Container):
         network = as_module(network)
         super().__init__(input_spec(network), name=name)
         self.network = network
-        self.prior = member(make_parallel(network, 1), 0).requires_grad_(False).eval()
+        self.prior = fresh_copy(network).requires_grad_(False).eval()
         self.scale = float(scale)
 
     @property

@@ -9,9 +9,9 @@ from torch.distributions import Distribution
 
 from alf_lite import nest
 from alf_lite.core import axes
-from alf_lite.core.base import member_type, shape_of
 from alf_lite.core.graph import clone
 from alf_lite.core.layer import Lambda, Layer, input_spec
+from alf_lite.core.record import member_type, shape_of
 from alf_lite.core.values import Shared, map_tensors, tensors_in
 from alf_lite.networks.batches import random_input
 from alf_lite.networks.network import Network

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.core import axes
-from alf_lite.core.drawing import Init
+from alf_lite.core.ensembles import make_parallel, stack
 from alf_lite.core.graph import clone, same_generators, scratch_copy
-from alf_lite.core.layer import as_module, make_parallel, stack
+from alf_lite.core.initialisation import Init
+from alf_lite.core.layer import as_module
 from alf_lite.core.stacking import member
 from alf_lite.core.values import map_tensors, tensors_in
 from alf_lite.testing.calls import (

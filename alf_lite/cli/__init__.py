@@ -1,0 +1,1 @@
+"""The ``alf-lite`` command."""

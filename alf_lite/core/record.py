@@ -1,0 +1,179 @@
+"""What every part of an ensemble knows about itself."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from alf_lite.errors import type_name
+
+# The hooks that change what a call does.
+CALL_HOOKS = (
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)
+# Modules that only hold others. They keep their class in an ensemble.
+HOLDERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+class Runs:
+    """How a wrapper has found that its module can run. Copies start afresh."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Any, Any] = {}
+        self.examined: set[Any] = set()
+        self.warned = False
+        self.last = ""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Runs, ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Record:
+    """What one node of an ensemble knows about its outermost member axis. It is the node's ``_record``."""
+
+    inner: Any = None
+    """The record that a member has, if the members are ensembles themselves."""
+    origin: Any = None
+    """How to initialise a member again; see ``initialisation``."""
+    tensor_attributes: tuple[str, ...] = ()
+    """The members' bare tensor attributes, which the ensemble keeps as non-persistent buffers."""
+    aliases: tuple[str, ...] = ()
+    """The attributes that refer to other parts of the graph, and so must follow a copy or a view of it."""
+    member_type: Any = None
+    """The members' class, if a wrapper stands in for it."""
+    wraps: bool = False
+    """Whether that wrapper came with this axis, and so goes with it."""
+    hooks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The members' own hook tables and instance ``forward``. Those on the node itself see the whole ensemble."""
+    after_batch: int = 0
+    """How many member axes follow a batch axis that is not the first; see ``axes``."""
+    runs: Runs = dataclasses.field(default_factory=Runs)
+
+
+PLAIN = Record()
+
+
+class Batched(nn.Module):
+    """A module that knows its member axes. Each of its tensors is ``[*ensemble_shape, ...]``."""
+
+    ensemble_shape: tuple[int, ...] = ()
+    _record: Record = PLAIN
+    _parts: ClassVar[tuple[str, ...]] = ()
+    """The names of the stock modules that this one builds for itself."""
+
+    _attribute_table: ClassVar[Any] = vars(nn.Module)["__dict__"]
+    """``__dict__`` by another name. The compiler of torch 2.11 can list this one."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._check_child(name, value)
+        if (
+            self.ensemble_shape
+            and isinstance(value, Tensor)
+            and (isinstance(value, nn.Parameter) or name in self._buffers)
+        ):
+            check_stacked(name, value, self.ensemble_shape[0])
+        super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._check_child(name, module)
+        super().add_module(name, module)
+
+    def _check_child(self, name: str, child: Any) -> None:
+        shape = self.ensemble_shape
+        if isinstance(child, nn.Module) and shape_of(child)[: len(shape)] != shape:
+            raise ValueError(
+                f"{type_name(self)}.{name} must be an ensemble of {shape[0]} like its parent, got "
+                f"{describe(child)}; pass make_parallel(module, {shape[0]})"
+            )
+
+    def extra_repr(self) -> str:
+        size = ["n=" + "x".join(map(str, self.ensemble_shape))] if self.ensemble_shape else []
+        return ", ".join(filter(None, [self._settings(), *size]))
+
+    def _settings(self) -> str:
+        return ""
+
+
+def shape_of(module: Any) -> tuple[int, ...]:
+    """The member axes of a module; empty if it is plain."""
+    return getattr(module, "ensemble_shape", ())
+
+
+def record_of(module: nn.Module) -> Record:
+    """The record of a node of an ensemble. That of a plain module is blank."""
+    return module.__dict__.get("_record", PLAIN)
+
+
+def check_stacked(path: str, tensor: Tensor, n: int) -> None:
+    """Refuse a parameter or buffer without its member axis, whose entries would be dealt out to the members."""
+    if tensor.shape[:1] != (n,):
+        raise ValueError(
+            f"each tensor of an ensemble must be [{n}, ...], but {path!r} is {list(tensor.shape)}; "
+            "to give all members one value, write it into the existing tensor with copy_"
+        )
+
+
+def member_type(module: nn.Module) -> type:
+    """The class of a plain module, or of an ensemble's members."""
+    return module.__dict__.get("_record", PLAIN).member_type or type(module)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what ``torch.compile`` returns, and any other module as it is."""
+    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+
+
+def describe(value: Any) -> str:
+    """A module or other object as a phrase for a message."""
+    if not isinstance(value, nn.Module):
+        return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+    shape = shape_of(value)
+    return f"an ensemble of {shape[0]} {type_name(value)}" if shape else f"a plain {type_name(value)}"
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling ``module`` does more than run the ``forward`` of its class."""
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or "parametrizations" in state["_modules"]
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered on all modules."""
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_ours(definition: Any) -> bool:
+    """Whether this library defines a class or function."""
+    return (definition.__module__ or "").startswith("alf_lite.")
+
+
+def needs_wrapper(module: nn.Module) -> bool:
+    """Whether ``module`` is foreign code, which cannot be trusted with member axes."""
+    if is_hooked(module):
+        return True
+    for cls in type(module).__mro__:
+        if "batched" in vars(cls) and isinstance(module, Batched):
+            return not vars(cls)["batched"]
+        if "forward" in vars(cls) or "__call__" in vars(cls):
+            return not is_ours(cls) and type(module) not in HOLDERS
+    return True

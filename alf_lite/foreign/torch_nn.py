@@ -1,0 +1,243 @@
+"""Maps stock ``torch.nn`` modules onto the kernels.
+
+Each function gets an ensemble with one member axis, which has the attributes of the stock module.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from alf_lite.core.record import member_type
+from alf_lite.core.registry import KERNELS, LINKS, STOCK_TYPES, link_activation, run_chain
+from alf_lite.core.values import map_tensors
+from alf_lite.errors import InputError
+from alf_lite.kernels import norms, recurrent
+from alf_lite.kernels.context import check_channels, once
+from alf_lite.kernels.conv import conv
+from alf_lite.kernels.embedding import embedding
+from alf_lite.kernels.layout import channels_first
+from alf_lite.kernels.linear import Block, chain, linear
+
+
+def _kernel(names: str) -> Any:
+    def register(function: Any) -> Any:
+        KERNELS.update({getattr(nn, name): function for name in names.split()})
+        STOCK_TYPES.update(getattr(nn, name) for name in names.split())
+        return function
+
+    return register
+
+
+def _stock_forward(m: Any, x: Tensor) -> Any:
+    return m._record.member_type.forward(m, x)
+
+
+@_kernel("Sequential")
+def sequential(m: Any, input: Any, *, run: Any = chain) -> Any:
+    """The children in turn, whatever the number of member axes. ``run`` runs those that fuse into a chain."""
+    steps = list(m._modules.values())
+    position = 0
+    while position < len(steps):
+        input, reached = run_chain(steps, position, len(steps), input, run)
+        if reached == position:
+            input = steps[position](input)
+        position = max(reached, position + 1)
+    return input
+
+
+@_kernel("Linear")
+def _linear(m: Any, input: Tensor) -> Tensor:
+    return linear(input, m.weight, m.bias)
+
+
+@_kernel("Conv1d Conv2d Conv3d")
+def _conv(m: Any, input: Tensor) -> Tensor:
+    dims, padding = len(m.kernel_size), m.padding
+    if m.padding_mode != "zeros":
+        check_channels(input, m.in_channels, (dims,))
+        input = _by_channel(lambda x: F.pad(x, m._reversed_padding_repeated_twice, m.padding_mode), input)
+        padding = 0
+    function = getattr(torch, f"conv{dims}d")
+    return conv(function, input, m.weight, m.bias, m.groups, stride=m.stride, padding=padding, dilation=m.dilation)
+
+
+@_kernel("ConvTranspose1d ConvTranspose2d ConvTranspose3d")
+def _conv_transpose(m: Any, input: Tensor, output_size: Any = None) -> Any:
+    if output_size is not None:
+        return NotImplemented
+    settings = {name: getattr(m, name) for name in ("stride", "padding", "output_padding", "dilation")}
+    return conv(getattr(torch, f"conv_transpose{len(m.kernel_size)}d"), input, m.weight, m.bias, m.groups, **settings)
+
+
+@_kernel("BatchNorm1d BatchNorm2d BatchNorm3d")
+def _batch_norm(m: Any, input: Tensor) -> Tensor:
+    dims = int(m._record.member_type.__name__[-2])
+    check_channels(input, m.num_features, (0, 1) if dims == 1 else (dims,))
+    counting = m.training and m.track_running_stats and m.num_batches_tracked is not None
+    momentum = m.momentum
+    if momentum is None:
+        momentum = 1 / (m.num_batches_tracked + 1).to(m.running_mean.dtype) if counting else 0.0
+    mean, variance = (m.running_mean, m.running_var) if counting or not m.training else (None, None)
+    y = norms.batch_norm(input, mean, variance, m.weight, m.bias, m.training or m.running_mean is None, momentum, m.eps)
+    if counting:
+        m.num_batches_tracked.add_(1)
+    return y
+
+
+@_kernel("LayerNorm")
+def _layer_norm(m: Any, input: Tensor) -> Tensor:
+    return norms.layer_norm(input, m.normalized_shape, m.weight, m.bias, m.eps)
+
+
+@_kernel("RMSNorm")
+def _rms_norm(m: Any, x: Tensor) -> Tensor:
+    return norms.rms_norm(x, m.normalized_shape, m.weight, m.eps)
+
+
+@_kernel("GroupNorm")
+def _group_norm(m: Any, input: Tensor) -> Tensor:
+    if m.affine or input.ndim < 3 or input.shape[2] % m.num_groups:
+        check_channels(input, m.num_channels, None)
+    return norms.group_norm(input, m.num_groups, m.weight, m.bias, m.eps)
+
+
+@_kernel("Embedding")
+def _embedding(m: Any, input: Tensor) -> Any:
+    if m.max_norm is not None:
+        return NotImplemented
+    return embedding(input, m.weight, m.padding_idx, m.scale_grad_by_freq)
+
+
+@_kernel("LSTMCell GRUCell")
+def _cell(m: Any, input: Tensor, hx: Any = None) -> Any:
+    kind, state = _recurrent_state(m, hx, input, input.shape[:-1])
+    state = recurrent.cell(kind, input, state, (m.weight_ih, m.weight_hh, m.bias_ih, m.bias_hh))
+    return tuple(state) if kind == "lstm" else state[0]
+
+
+@_kernel("LSTM GRU")
+def _recurrent(m: Any, input: Any, hx: Any = None) -> Any:
+    if m.proj_size or not isinstance(input, Tensor) or (input.ndim == 3 and not m._record.after_batch):
+        return NotImplemented
+    if input.ndim != 4:
+        raise InputError(f"expected a batch of sequences for each member, with 4 axes; got {input.ndim}")
+    x = input.permute(2, 0, 1, 3) if m.batch_first else input.transpose(1, 2)
+    weights = [[*[getattr(m, name) for name in names], None, None][:4] for names in m._all_weights]
+    hx = map_tensors(lambda part: part.transpose(1, 2), hx)
+    kind, state = _recurrent_state(m, hx, x, (len(weights), *x.shape[1:3]))
+    y, state = recurrent.layers(kind, x, state, weights, m.bidirectional, m.dropout if m.training else 0.0)
+    final = tuple(part.transpose(1, 2) for part in state)
+    return y.permute(1, 2, 0, 3) if m.batch_first else y.transpose(1, 2), final if kind == "lstm" else final[0]
+
+
+def _recurrent_state(m: Any, hx: Any, like: Tensor, leading: Any) -> tuple[str, Any]:
+    kind = "lstm" if m._record.member_type in (nn.LSTM, nn.LSTMCell) else "gru"
+    if hx is None:
+        return kind, [like.new_zeros(*leading, m.hidden_size)] * (2 if kind == "lstm" else 1)
+    if isinstance(hx, Tensor) != (kind == "gru") or (kind == "lstm" and len(hx) != 2):
+        raise InputError(f"expected the state {'(h, c)' if kind == 'lstm' else 'h'}, got a {type(hx).__name__}")
+    return kind, hx if kind == "lstm" else [hx]
+
+
+@_kernel(
+    "ReLU ReLU6 LeakyReLU ELU SELU CELU GELU SiLU Mish Tanh Sigmoid Softplus Softsign Hardtanh Hardswish "
+    "Hardsigmoid LogSigmoid Hardshrink Softshrink Tanhshrink Threshold RReLU Dropout AlphaDropout"
+)
+def _elementwise(m: Any, input: Tensor) -> Tensor:
+    return _stock_forward(m, input.clone() if vars(m).get("inplace") else input)
+
+
+@_kernel("Identity")
+def _identity(m: Any, input: Any) -> Any:
+    return input
+
+
+@_kernel("PReLU")
+def _prelu(m: Any, input: Tensor) -> Tensor:
+    if m.num_parameters > 1:
+        check_channels(input, m.num_parameters, None)
+    slope = m.weight.view(*m.weight.shape, *[1] * (input.ndim - 3)) if input.ndim > 2 else m.weight[:, 0]
+    return torch.where(input > 0, input, input * slope.to(input.dtype))
+
+
+@_kernel("Softmax LogSoftmax Softmin GLU")
+def _along_axis(m: Any, input: Tensor) -> Any:
+    if m.dim is None:
+        return NotImplemented
+    names = {nn.Softmax: F.softmax, nn.LogSoftmax: F.log_softmax, nn.Softmin: F.softmin, nn.GLU: F.glu}
+    function: Any = names[m._record.member_type]
+    return function(input.transpose(0, 1), _member_major_axis(m.dim, input)).transpose(0, 1)
+
+
+@_kernel("Flatten")
+def _flatten(m: Any, input: Tensor) -> Tensor:
+    start, end = (_member_major_axis(dim, input) for dim in (m.start_dim, m.end_dim))
+    if start == 1:  # the batch is flattened too
+        return input.transpose(0, 1).flatten(start, end).transpose(0, 1)
+    return once(lambda x: channels_first(x).transpose(0, 1).flatten(start, end).transpose(0, 1), input)
+
+
+@_kernel("Unflatten")
+def _unflatten(m: Any, input: Tensor) -> Tensor:
+    return input.transpose(0, 1).unflatten(_member_major_axis(m.dim, input), m.unflattened_size).transpose(0, 1)
+
+
+def _member_major_axis(dim: int, x: Tensor) -> int:
+    """A member's axis ``dim`` as an axis of ``[n, B, ...]``."""
+    if not 1 - x.ndim <= dim < x.ndim - 1:
+        raise InputError(f"dim {dim} is out of range for input {list(x.shape)}, whose axis 1 is the members")
+    return dim % (x.ndim - 1) + 1
+
+
+_POOLS = ("MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool", "LPPool", "Dropout")
+
+
+@_kernel(" ".join(f"{name}{dims}d" for name in _POOLS for dims in (1, 2, 3)))
+def _channelwise(m: Any, input: Tensor) -> Any:
+    if input.ndim != int(m._record.member_type.__name__[-2]) + 3:
+        return NotImplemented
+    return _by_channel(lambda x: _elementwise(m, x), input)
+
+
+def _by_channel(function: Any, x: Tensor) -> Any:
+    """Apply a function that treats each channel alone, with the members as more channels."""
+    return map_tensors(lambda y: y.unflatten(1, x.shape[1:3]), function(x.flatten(1, 2)))
+
+
+def _link_linear(m: Any, blocks: list[Block]) -> bool:
+    blocks.append(Block(m.weight, m.bias))
+    return True
+
+
+def _link_layer_norm(m: Any, blocks: list[Block]) -> bool:
+    if not blocks or blocks[-1][4:] != (None, None) or m.bias is None or m.bias.shape != blocks[-1][0].shape[:-1]:
+        return False
+    blocks[-1] = blocks[-1]._replace(gain=m.weight, offset=m.bias, eps=m.eps)
+    return True
+
+
+# The activation modules that fuse, with the settings at which they do.
+_ACTIVATIONS: dict[type, tuple[str, dict[str, Any]]] = {
+    nn.Identity: ("identity", {}),
+    nn.ReLU: ("relu", {}),
+    nn.Tanh: ("tanh", {}),
+    nn.Sigmoid: ("sigmoid", {}),
+    nn.SiLU: ("silu", {}),
+    nn.Mish: ("mish", {}),
+    nn.ELU: ("elu", {"alpha": 1.0}),
+    nn.GELU: ("gelu", {"approximate": "none"}),
+    nn.LeakyReLU: ("leaky_relu", {"negative_slope": 0.01}),
+}
+
+
+def _link_activation(m: Any, blocks: list[Block]) -> bool:
+    name, settings = _ACTIVATIONS[member_type(m)]
+    return all(getattr(m, key) == value for key, value in settings.items()) and link_activation(name, blocks)
+
+
+LINKS.update(dict.fromkeys(_ACTIVATIONS, _link_activation))
+LINKS[nn.Linear] = _link_linear
+LINKS[nn.LayerNorm] = _link_layer_norm
+LINKS[nn.Dropout] = lambda m, blocks: len(blocks) > 0 and not (m.training and m.p)

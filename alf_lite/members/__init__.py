@@ -1,0 +1,1 @@
+"""Working with single members: selecting, copying, resetting, routing and Polyak averaging."""
