@@ -10,7 +10,6 @@ from alf_lite.core.values import Shared, make_parallel_input, make_parallel_spec
 from alf_lite.errors import InputError
 from alf_lite.foreign.dispatch import LoopWarning
 from alf_lite.members.editing import (
-    clip_grad_norm_,
     copy_member,
     flat_parameters,
     load_flat_parameters,
@@ -20,6 +19,7 @@ from alf_lite.members.editing import (
 )
 from alf_lite.members.polyak import polyak_update
 from alf_lite.members.routing import call_members, route
+from alf_lite.optim.clipping import clip_grad_norm_
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 from alf_lite.summary import summary
 
