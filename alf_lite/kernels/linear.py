@@ -103,6 +103,8 @@ def _by_column(blocks: Sequence[Block], x: Tensor) -> Tensor:
     """With the features outermost a weight needs no view, and its gradient comes out in its own layout."""
     h = x.permute(1, 2, 0)
     for weight, bias, _, _, _, activation, dropout, _ in blocks:
+        if x.requires_grad:  # a gradient of the input's gradient would give the weight's transposed
+            weight = with_contiguous_grad(weight)
         h = torch.bmm(weight, h) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, h)
         if dropout:
             h = F.dropout(h, dropout)
