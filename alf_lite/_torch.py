@@ -4,6 +4,7 @@ A name that a later torch lacks is None here. That turns off the feature which n
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,17 @@ def find(path: str) -> Any:
 # ---- Running under vmap ----
 
 # ---- Kernels ----
+
+# The gates of nn.LSTMCell and nn.GRUCell on CUDA, as one operator. The public cells take one member's weights.
+_FUSED_CELLS = {kind: find(f"ops.aten._thnn_fused_{kind}_cell.default") for kind in ("lstm", "gru")}
+_has_kernel = find("_C._dispatch_has_kernel_for_dispatch_key")
+
+
+def fused_cell(kind: str, device: torch.device) -> Callable[..., tuple[torch.Tensor, ...]] | None:
+    """The fused ``"lstm"`` or ``"gru"`` cell, if torch has it for this device."""
+    operator, key = _FUSED_CELLS[kind], {"cpu": "CPU", "cuda": "CUDA", "meta": "Meta"}.get(device.type)
+    return operator if operator and key and _has_kernel and _has_kernel(operator.name(), key) else None
+
 
 # ---- Optimisers ----
 

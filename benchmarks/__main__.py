@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ensembles, operations, report, timing, workloads
+from benchmarks import ensembles, host, operations, report, timing, workloads
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a CUDA build of torch and a GPU")
     everything = [*workloads.NAMED, *workloads.unseen(options.seed, 12)]
-    known = dict.fromkeys([*(w.name for w in workloads.NAMED), *(w.group for w in everything), "operations"])
+    known = dict.fromkeys([*(w.name for w in workloads.NAMED), *(w.group for w in everything), "operations", "host"])
     wanted = options.only or (workloads.QUICK if options.quick else known)
     if set(wanted) - set(known):
         parser.error(f"--only takes these names: {list(known)}")
@@ -35,6 +35,10 @@ def main(argv: list[str] | None = None) -> None:
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
     machine = f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    if "host" in wanted:
+        print(report.table(host.HEADER, host.measure(rounds)), flush=True)
+        if len(wanted) == 1:
+            return
     rate, results = timing.matmul_rate(device), []
     for workload in everything:
         if workload.name in wanted or workload.group in wanted:

@@ -15,7 +15,6 @@ from benchmarks.families import HandWrittenMLP, Recurrence
 from benchmarks.workloads import Workload
 
 TAU, RATE = 0.005, 1e-5
-FUSED_ADAM = functools.partial(torch.optim.Adam, fused=True)
 Inputs = Sequence[Tensor]
 """One tensor, or an observation and an action. Each is ``[B, ...]`` if shared, and ``[n, B, ...]`` if not."""
 
@@ -31,15 +30,19 @@ class Contender:
         run: Callable[[Inputs], Tensor],
         run_target: Callable[[Inputs, list[int] | None], Tensor],
         polyak: Callable[[], Any],
-        adam: Any = FUSED_ADAM,
+        adam: Any = None,
     ) -> None:
         self.workload, self.inputs = workload, inputs
         self.weights = [weight for weight in weights if weight.requires_grad]
         self.run, self.run_target, self.polyak = run, run_target, polyak
-        self.optimizer = adam(self.weights, lr=RATE)
+        self.optimizer = (adam or _fused_adam)(self.weights, lr=RATE)
         if workload.autocast:
             autocast = torch.autocast(inputs[0].device.type, torch.bfloat16)
             self.run, self.run_target = autocast(run), autocast(run_target)
+
+    def method(self, timing: str) -> Callable[[], Any]:
+        """What to call for one of ``TIMINGS``."""
+        return getattr(self, timing.replace(" ", "_"))
 
     def forward(self) -> Tensor:
         with torch.no_grad():
@@ -50,7 +53,7 @@ class Contender:
         if self.workload.diversity:
             inputs = [x.expand(self.workload.n, *x.shape) for x in inputs]
             inputs[1].requires_grad_()
-        y = self.run(inputs).float()
+        y = self.run(inputs).to(self.workload.dtype)
         loss = (y if goal is None else y - goal).square().mean()
         if self.workload.diversity:
             (slopes,) = torch.autograd.grad(y.sum(), inputs[1], create_graph=True)
@@ -87,7 +90,7 @@ def peers(workload: Workload, members: list[nn.Module], inputs: Inputs, compiled
 
 def ours(interface: str, workload: Workload, members: list[nn.Module], inputs: Inputs) -> Contender:
     """alf_lite, called through ``interface``."""
-    ensemble = _build(interface, workload).to(inputs[0].device)
+    ensemble = _build(interface, workload).to(inputs[0])
     with torch.no_grad():
         for weight, values in zip(ensemble.parameters(), stacked_weights(members), strict=True):
             weight.copy_(values)
@@ -130,6 +133,15 @@ def stacked_weights(members: list[nn.Module]) -> list[Tensor]:
 def compiler(like: Tensor) -> Callable[[Any], Any]:
     """``torch.compile`` in the mode that suits the device."""
     return functools.partial(torch.compile, dynamic=False, mode="reduce-overhead" if like.is_cuda else None)
+
+
+def _fused_adam(weights: list[Tensor], lr: float) -> torch.optim.Adam:
+    optimizer = torch.optim.Adam(weights, lr, fused=True)
+    if weights[0].is_meta:  # the operator runs there, but torch refuses to make its state
+        for weight in weights:
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
+    return optimizer
 
 
 def _build(interface: str, workload: Workload) -> Any:

@@ -51,9 +51,9 @@ def prepare(workload: Workload, device: torch.device) -> tuple[list[nn.Module], 
     """The plain members and the input."""
     torch.manual_seed(0)
     family = workload.family
-    members = [family.member().to(device) for _ in range(workload.n)]
+    members = [family.member().to(device, workload.dtype) for _ in range(workload.n)]
     leading = [*[workload.n] * (not workload.shared), *[family.steps] * bool(family.steps), workload.batch]
-    x = torch.randn(*leading, *family.shape, device=device)
+    x = torch.randn(*leading, *family.shape, device=device, dtype=workload.dtype)
     sizes = [x.shape[-1] - workload.actions, workload.actions]
     return members, [part.contiguous() for part in x.split(sizes, -1)] if workload.actions else [x]
 

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass
 
+import torch
+
 from benchmarks.families import MLP, Convolutions, Family, FrameStack, MLPWithPrior, Recurrence, Transformer
 
 TIMINGS = ("forward", "forward and backward", "update")
@@ -27,6 +29,7 @@ class Workload:
     """Whether the loss has EDAC's term, which needs a double backward."""
     autocast: bool = False
     timings: tuple[str, ...] = TIMINGS
+    dtype: torch.dtype = torch.float32
 
 
 _CRITIC, _DEEP = MLP((23, 256, 256, 1)), MLP((23, 256, 256, 256, 1))

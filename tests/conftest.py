@@ -2,7 +2,7 @@ import gin
 import pytest
 import torch
 
-from alf_lite.kernels import conv, cpu, layout, linear, linear_cpu, recurrent
+from alf_lite.kernels import cpu, layout, linear, linear_cpu
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +17,6 @@ def tuned(monkeypatch):
     """Sends even the smallest float32 input down the tuned CPU paths, in several tiles."""
     monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
     monkeypatch.setattr(linear_cpu, "TILE", 64)
-    monkeypatch.setattr(recurrent, "MIN_STEPS", 1)
-    monkeypatch.setattr(recurrent, "FEW", 0)
     monkeypatch.setattr(layout, "MIN_ELEMENTS", 1)
-    monkeypatch.setattr(conv, "MIN_FILTERS", 1)
     monkeypatch.setattr(cpu, "MIN_PRODUCTS", 0)
     monkeypatch.setattr(cpu, "MIN_SIDE", 1)

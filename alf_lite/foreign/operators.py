@@ -129,24 +129,19 @@ def _embedding(
     return embedding(input.unsqueeze(0), weight, padding_idx, scale_grad_by_freq)[0]
 
 
-def _cell(kind: str, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
-    state = [_swap(part) for part in (hx if kind == "lstm" else [hx])]
-    new = tuple(_swap(part) for part in recurrent.cell(kind, _swap(input), state, (w_ih, w_hh, b_ih, b_hh)))
-    return new if kind == "lstm" else new[0]
+def _cell(
+    kind: recurrent.Kind, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    return map_tensors(_swap, recurrent.cell(kind, _swap(input), map_tensors(_swap, hx), w_ih, w_hh, b_ih, b_hh))
 
 
-def _recurrent(kind: str, input: Tensor, hx: Any, params: Any, *settings: Any) -> Any:
+def _recurrent(kind: recurrent.Kind, input: Tensor, hx: Any, params: Any, *settings: Any) -> Any:
     if not isinstance(settings[0], bool):
         raise Unbatchable("it takes a PackedSequence")
-    has_biases, count, dropout, training, bidirectional, batch_first = settings
-    size = 4 if has_biases else 2
-    if len(params) != size * count * (1 + bidirectional):
+    if kind == "lstm" and hx[0].shape != hx[1].shape:
         raise Unbatchable("it is an LSTM with projections")
-    weights = [[*params[i : i + size], None, None][:4] for i in range(0, len(params), size)]
-    x = input.permute(2, 1, 0, 3) if batch_first else input.movedim(0, 2)
-    state = [part.movedim(0, 2) for part in (hx if kind == "lstm" else [hx])]
-    y, final = recurrent.layers(kind, x, state, weights, bidirectional, dropout if training else 0.0)
-    return y.permute(2, 1, 0, 3) if batch_first else y.movedim(2, 0), *[part.movedim(2, 0) for part in final]
+    y, state = recurrent.layers(kind, _swap(input), map_tensors(_swap, hx), params, *settings)
+    return tuple(map(_swap, (y, state) if isinstance(state, Tensor) else (y, *state)))
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -112,33 +112,17 @@ def _embedding(m: Any, input: Tensor) -> Any:
 
 @_kernel("LSTMCell GRUCell")
 def _cell(m: Any, input: Tensor, hx: Any = None) -> Any:
-    kind, state = _recurrent_state(m, hx, input, input.shape[:-1])
-    state = recurrent.cell(kind, input, state, (m.weight_ih, m.weight_hh, m.bias_ih, m.bias_hh))
-    return tuple(state) if kind == "lstm" else state[0]
+    kind: recurrent.Kind = "lstm" if member_type(m) is nn.LSTMCell else "gru"
+    return recurrent.cell(kind, input, hx, m.weight_ih, m.weight_hh, m.bias_ih, m.bias_hh)
 
 
 @_kernel("LSTM GRU")
 def _recurrent(m: Any, input: Any, hx: Any = None) -> Any:
     if m.proj_size or not isinstance(input, Tensor) or (input.ndim == 3 and not m._record.after_batch):
         return NotImplemented
-    if input.ndim != 4:
-        raise InputError(f"expected a batch of sequences for each member, with 4 axes; got {input.ndim}")
-    x = input.permute(2, 0, 1, 3) if m.batch_first else input.transpose(1, 2)
-    weights = [[*[getattr(m, name) for name in names], None, None][:4] for names in m._all_weights]
-    hx = map_tensors(lambda part: part.transpose(1, 2), hx)
-    kind, state = _recurrent_state(m, hx, x, (len(weights), *x.shape[1:3]))
-    y, state = recurrent.layers(kind, x, state, weights, m.bidirectional, m.dropout if m.training else 0.0)
-    final = tuple(part.transpose(1, 2) for part in state)
-    return y.permute(1, 2, 0, 3) if m.batch_first else y.transpose(1, 2), final if kind == "lstm" else final[0]
-
-
-def _recurrent_state(m: Any, hx: Any, like: Tensor, leading: Any) -> tuple[str, Any]:
-    kind = "lstm" if m._record.member_type in (nn.LSTM, nn.LSTMCell) else "gru"
-    if hx is None:
-        return kind, [like.new_zeros(*leading, m.hidden_size)] * (2 if kind == "lstm" else 1)
-    if isinstance(hx, Tensor) != (kind == "gru") or (kind == "lstm" and len(hx) != 2):
-        raise InputError(f"expected the state {'(h, c)' if kind == 'lstm' else 'h'}, got a {type(hx).__name__}")
-    return kind, hx if kind == "lstm" else [hx]
+    weights = [getattr(m, name) for name in m._flat_weights_names]
+    settings = m.bias, m.num_layers, m.dropout, m.training, m.bidirectional, m.batch_first
+    return recurrent.layers(m.mode.lower(), input, hx, weights, *settings)
 
 
 @_kernel(

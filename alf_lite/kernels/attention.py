@@ -7,12 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from alf_lite.kernels.context import is_eager, is_tunable
+from alf_lite.kernels.context import is_eager, is_recording, is_tunable
 from alf_lite.kernels.layout import contiguous
 from alf_lite.kernels.linear import linear
 from alf_lite.kernels.routine import product
+from alf_lite.kernels.shapes import check_weight
 
 SHORT = 64
+# torch's CUDA kernels put the batch on an axis of the launch grid, which ends here.
+MAX_BATCH = 65_535
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
@@ -25,8 +28,12 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **
         q, k, v = (x.transpose(0, 1).flatten(0, -3) for x in (query, key, value))
         weights = _softmax(product(k, q.mT).mul_(query.shape[-1] ** -0.5))
         return product(weights.mT, v).unflatten(0, query.transpose(0, 1).shape[:-2]).transpose(0, 1)
-    own_mask = None if mask is None else as_batch(mask)
-    y = F.scaled_dot_product_attention(as_batch(query), as_batch(key), as_batch(value), own_mask, **options)
+    tensors = [as_batch(x) for x in (query, key, value, mask) if x is not None]
+    if is_recording() or tensors[0].shape[0] <= MAX_BATCH:
+        y = F.scaled_dot_product_attention(*tensors, **options)
+    else:
+        pieces = zip(*[x.split(MAX_BATCH) for x in tensors], strict=True)
+        y = torch.cat([F.scaled_dot_product_attention(*piece, **options) for piece in pieces])
     return y.unflatten(0, (query.shape[1], query.shape[0])).transpose(0, 1)
 
 
@@ -58,6 +65,11 @@ def multi_head(
     ``[B, n, heads, length, length]``, and is added to the scores or, if boolean, is true where they are hidden.
     """
     weight, bias = inward
+    n, width = inputs[0].shape[1], inputs[0].shape[-1]
+    check_weight("in_proj_weight", weight, (n, 3 * width, width))
+    check_weight("in_proj_bias", bias, (n, 3 * width))
+    check_weight("out_proj.weight", outward[0], (n, outward[0].shape[-2:].numel() // width, width))
+    check_weight("out_proj.bias", outward[1], outward[0].shape[:2])
     if inputs[0] is inputs[1] is inputs[2]:
         parts = list(linear(inputs[0], weight, bias).chunk(3, -1))
     else:

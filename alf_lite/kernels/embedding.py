@@ -4,9 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from alf_lite.kernels.shapes import check_stacked
+
 
 def embedding(index: Tensor, weight: Tensor, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
     """``F.embedding`` for each member."""
+    check_stacked("weight", weight, index.shape[1], 2)
     n, size, _ = weight.shape
     index = index.transpose(0, 1)
     starts = torch.arange(0, n * size, size, device=index.device).view(n, *[1] * (index.ndim - 1))

@@ -55,7 +55,7 @@ def batch_norm(
     """``F.batch_norm`` for each member. ``momentum`` may be ``[n]``, one for each."""
     running = seen = [_flat(mean), _flat(variance)]
     if isinstance(momentum, Tensor):
-        seen = [None if t is None else torch.zeros_like(t) for t in running]
+        seen = [None if t is None else t.clone() for t in running]  # an empty batch leaves these as they are
     rate = 1.0 if isinstance(momentum, Tensor) else momentum
     y = F.batch_norm(x.flatten(1, 2).contiguous(), seen[0], seen[1], _flat(weight), _flat(bias), training, rate, eps)
     if isinstance(momentum, Tensor):

@@ -1,6 +1,7 @@
 """Recurrent cells, with torch's equations, weights and initialisation."""
 
-from typing import Any, ClassVar
+import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from alf_lite.specs import TensorSpec
 
 
 class _Cell(Network):
-    _kind: ClassVar[str]
+    _kind: ClassVar[recurrent.Kind]
 
     def _build(self, input_size: int, hidden_size: int, name: str | None) -> None:
         inputs, hidden = check_int("input_size", input_size), check_int("hidden_size", hidden_size)
@@ -30,7 +31,7 @@ class _Cell(Network):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the weights and biases again."""
+        """Initialise the weights and biases again."""
         for weight in self._weights():
             nn.init.uniform_(weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
 
@@ -38,28 +39,24 @@ class _Cell(Network):
         return [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh]
 
     def _step(self, x: Tensor, state: Nest) -> tuple[Tensor, Nest]:
-        if len(self.ensemble_shape) > 1:
+        if len(self.ensemble_shape) != 1:
             y, state = self._unroll(x.unsqueeze(0), state, None)
             return y[0], state
-        new = recurrent.cell(self._kind, x, self._as_list(state), self._weights())
-        return new[0], self._as_state(new)
+        new = recurrent.cell(self._kind, x, state, *self._weights())
+        return new if isinstance(new, Tensor) else new[0], new
 
     def _unroll(self, inputs: Tensor, state: Nest, reset: Tensor | None) -> tuple[Tensor, Nest]:
-        # The kernel takes exactly one member axis, whether this has none or several.
         shape = self.ensemble_shape
-        n, size = torch.Size(shape).numel(), self.hidden_size
+        if len(shape) == 1:
+            return recurrent.sequence(self._kind, inputs, state, self._weights(), reset)
+        # The kernel takes exactly one member axis, and this has none or several.
+        n, size = math.prod(shape), self.hidden_size
         weights = merged(self)._weights() if shape else [weight.unsqueeze(0) for weight in self._weights()]
         x = inputs.reshape(*inputs.shape[:2], n, self.input_size)
-        parts = [part.reshape(part.shape[0], n, size) for part in self._as_list(state)]
-        y, new = recurrent.sequence(self._kind, x, parts, weights, reset)
-        state = map_tensors(lambda part: part.reshape(part.shape[0], *shape, size), self._as_state(new))
+        state = map_tensors(lambda part: part.reshape(part.shape[0], n, size), state)
+        y, state = recurrent.sequence(self._kind, x, state, weights, reset)
+        state = map_tensors(lambda part: part.reshape(part.shape[0], *shape, size), state)
         return y.reshape(*y.shape[:2], *shape, size), state
-
-    def _as_list(self, state: Nest) -> Any:
-        return state if self._kind == "lstm" else [state]
-
-    def _as_state(self, parts: Any) -> Nest:
-        return tuple(parts) if self._kind == "lstm" else parts[0]
 
     def _settings(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"

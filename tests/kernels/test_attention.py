@@ -9,6 +9,7 @@ from torch import nn
 
 from alf_lite import Shared
 from alf_lite.kernels import layout
+from alf_lite.kernels.attention import attention
 from alf_lite.testing import assert_parallel_equivalent
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.parametrize("dtype", [torch.float32, torch.float64])]
@@ -82,3 +83,13 @@ class Aliasing(nn.Module):
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_the_result_lies_in_memory_as_torchs_does(batch_first, dtype):
     assert_parallel_equivalent(Aliasing(batch_first).to(dtype), torch.randn(3, 4, 6, dtype=dtype))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_no_call_exceeds_the_batch_that_cuda_can_launch(masked, dtype, monkeypatch):
+    query, key, value = torch.randn(3, 33_000, 2, 1, 2, 2, dtype=dtype)
+    mask, stock, sizes = torch.randn(1, 2, 1, 2, 2, dtype=dtype) if masked else None, F.scaled_dot_product_attention, []
+    wanted = stock(query, key, value, mask, scale=0.5)
+    monkeypatch.setattr(F, stock.__name__, lambda *args, **kwargs: sizes.append(len(args[0])) or stock(*args, **kwargs))
+    torch.testing.assert_close(attention(query, key, value, mask, scale=0.5), wanted)
+    assert sizes == [65_535, 465]

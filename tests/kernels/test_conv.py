@@ -7,15 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from alf_lite import layers, make_parallel_input
-from alf_lite.kernels import conv, cpu, layout
+from alf_lite.kernels import conv, layout
 
 
-@pytest.fixture(params=["grouped", "shared", "grouped, transposing", "shared, transposing", "shared, by patches"])
+@pytest.fixture(params=["grouped", "shared", "grouped, transposing", "shared, transposing"])
 def path(request, monkeypatch):
     monkeypatch.setattr(layout, "MIN_ELEMENTS", 1 if "," in request.param else math.inf)
-    monkeypatch.setattr(conv, "MIN_FILTERS", 1 if "patches" in request.param else math.inf)
-    monkeypatch.setattr(cpu, "uses_onednn", lambda: True)
-    monkeypatch.setattr(cpu, "MIN_PRODUCTS", math.inf)
     return request.param
 
 
@@ -48,13 +45,6 @@ def test_other_forms_of_the_settings(path, options):
     weight, bias, x = torch.randn(3, 5, 2, 3, 3), torch.randn(3, 5), draw(path)
     wanted = torch.stack([F.conv2d(x[:, i], weight[i], bias[i], **options) for i in range(3)], 1)
     torch.testing.assert_close(conv.conv(torch.conv2d, x, weight, bias, **options), wanted)
-
-
-def test_the_fixture_reaches_the_product(path, monkeypatch):
-    calls = []
-    monkeypatch.setattr(conv, "product", lambda a, b: calls.append(a.shape) or a @ b)
-    layers.Conv2D(2, 5, 3).make_parallel(3)(draw(path))
-    assert calls == ([(1, 4 * 5 * 4, 2 * 9 + 1)] if "patches" in path else [])
 
 
 @pytest.mark.parametrize("channels", [1, 2])

@@ -141,8 +141,7 @@ def check_unroll(name, sizes):
 
 @pytest.mark.parametrize("sizes", [(), (3,), (3, 2)], ids=str)
 @pytest.mark.parametrize("name", NETWORKS)
-def test_unroll_equals_a_loop(name, sizes, monkeypatch):
-    monkeypatch.setattr("alf_lite.kernels.recurrent.MIN_STEPS", 100)
+def test_unroll_equals_a_loop(name, sizes):
     check_unroll(name, sizes)
 
 
