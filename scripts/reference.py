@@ -37,6 +37,10 @@ def _signature(value: Any) -> str:
     function = inspect.unwrap(value.__init__ if inspect.isclass(value) else value)
     if not getattr(function, "__module__", "").startswith("alf_lite"):
         return "" if issubclass(value, BaseException) else "()"
+    if "__signature__" in vars(function):  # a ready-made network, whose source says only **options
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+        return re.sub(r"<built-in method (\w+) [^>]*>", r"torch.\1", str(bare))
     arguments = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0].args
     for argument in ast.walk(arguments):
         if isinstance(argument, ast.arg):

@@ -1,16 +1,15 @@
 """Ready-made policies. See ``EncodingNetwork`` for the common arguments."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
 from alf_lite.layers.activation import Activation
-from alf_lite.layers.affine import Initializer
 from alf_lite.nest import Nest
-from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, ConvParams, Sizes, uniform
+from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, uniform
 from alf_lite.networks.containers import Pipeline
-from alf_lite.networks.heads import CategoricalPolicy, NormalPolicy, Squash, action_count, for_each_action
-from alf_lite.specs import TensorSpec
+from alf_lite.networks.heads import CategoricalPolicy, NormalPolicy, Squash, action_count
+from alf_lite.networks.options import EncoderOptions, with_options
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 
 class ActorNetwork(Pipeline):
@@ -27,33 +26,22 @@ class ActorNetwork(Pipeline):
     2.0
     """
 
+    @with_options
     def __init__(
         self,
         input_tensor_spec: Nest,
         action_spec: Nest,
         *,
-        input_preprocessors: Nest = None,
-        preprocessing_combiner: Any = None,
-        conv_layer_params: ConvParams = None,
-        fc_layer_params: Sizes = None,
         squashing_func: Activation = torch.tanh,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        name: str | None = None,
+        **options: Unpack[EncoderOptions],
     ) -> None:
-        def head(part: Builder, spec: Any) -> None:
+        def head(part: Builder, spec: BoundedTensorSpec) -> None:
             part.project(spec, kernel_initializer=uniform(0.003))
             part.add(Squash(spec, squashing_func), spec)
 
-        net = Builder(
-            input_tensor_spec, activation, kernel_initializer or FAN_IN_UNIFORM, use_fc_bn, use_fc_ln, dropout
-        )
-        net.encode(input_preprocessors, preprocessing_combiner, conv_layer_params, fc_layer_params)
-        for_each_action(net, action_spec, head)
-        super().__init__(net.steps, input_tensor_spec, name)
+        net = Builder(input_tensor_spec, options, FAN_IN_UNIFORM).encode()
+        net.for_each_action(action_spec, head)
+        super().__init__(net.steps, input_tensor_spec, options["name"])
 
 
 class ActorDistributionNetwork(Pipeline):
@@ -76,25 +64,17 @@ class ActorDistributionNetwork(Pipeline):
     torch.Size([8])
     """
 
+    @with_options
     def __init__(
         self,
         input_tensor_spec: Nest,
         action_spec: Nest,
         *,
-        input_preprocessors: Nest = None,
-        preprocessing_combiner: Any = None,
-        conv_layer_params: ConvParams = None,
-        fc_layer_params: Sizes = None,
         state_dependent_std: bool = False,
         scale_distribution: bool = False,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        name: str | None = None,
+        **options: Unpack[EncoderOptions],
     ) -> None:
-        def head(part: Builder, spec: Any) -> None:
+        def head(part: Builder, spec: BoundedTensorSpec) -> None:
             if spec.is_discrete:
                 logits = TensorSpec((*spec.shape, action_count(spec, from_zero=True)), torch.float32)
                 part.project(logits, kernel_init_gain=0.1)
@@ -102,9 +82,6 @@ class ActorDistributionNetwork(Pipeline):
             else:
                 part.add(NormalPolicy(part.flatten(), spec, state_dependent_std, scale_distribution), spec)
 
-        net = Builder(
-            input_tensor_spec, activation, kernel_initializer or XAVIER_UNIFORM, use_fc_bn, use_fc_ln, dropout
-        )
-        net.encode(input_preprocessors, preprocessing_combiner, conv_layer_params, fc_layer_params)
-        for_each_action(net, action_spec, head)
-        super().__init__(net.steps, input_tensor_spec, name)
+        net = Builder(input_tensor_spec, options, XAVIER_UNIFORM).encode()
+        net.for_each_action(action_spec, head)
+        super().__init__(net.steps, input_tensor_spec, options["name"])

@@ -1,7 +1,7 @@
 """Lays out the steps of a ready-made network, keeping track of the spec between them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -15,53 +15,61 @@ from alf_lite.layers import FC, Conv2D, GetFields, Identity, NestConcat, Reshape
 from alf_lite.layers.activation import Activation
 from alf_lite.layers.affine import Initializer
 from alf_lite.nest import Nest
-from alf_lite.networks.containers import Parallel, Pipeline
+from alf_lite.networks.containers import Branch, Parallel, Pipeline
 from alf_lite.networks.network import infer_output_spec
-from alf_lite.specs import TensorSpec, check_specs
-
-Sizes = Sequence[int] | None
-ConvParams = Sequence[Sequence[Any]] | None
+from alf_lite.networks.options import DEFAULTS, Sizes, Step
+from alf_lite.networks.recurrent import LSTMCell
+from alf_lite.specs import BoundedTensorSpec, TensorSpec, check_specs
 
 FAN_IN_UNIFORM = functools.partial(variance_scaling_init, gain=3**-0.5, distribution="uniform")
 XAVIER_UNIFORM = functools.partial(variance_scaling_init, mode="fan_avg", distribution="uniform")
 
 
 def uniform(bound: float) -> Initializer:
-    """The initialiser that draws from ``U(-bound, bound)``."""
+    """The initialiser that samples from ``U(-bound, bound)``."""
     return functools.partial(nn.init.uniform_, a=-bound, b=bound)
 
 
 class Builder:
-    """A growing list of steps. The arguments after ``spec`` are those of every hidden layer."""
+    """A growing list of steps. ``initializer`` is the network's default for its ``kernel_initializer``."""
 
-    def __init__(
-        self, spec: Nest, activation: Activation, initializer: Initializer, use_bn: bool, use_ln: bool, dropout: float
-    ) -> None:
+    def __init__(self, spec: Nest, options: Mapping[str, Any], initializer: Initializer = None) -> None:
         self.input_spec = self.spec = check_specs("input_tensor_spec", spec)
         self.steps: list[nn.Module] = []
-        self._hidden = activation, initializer, use_bn, use_ln, dropout
+        self.options: dict[str, Any] = {**DEFAULTS, **options}
+        self.initializer = options.get("kernel_initializer") or initializer
+        self._norms = {
+            "use_bn": self.options["use_fc_bn"],
+            "use_ln": self.options["use_fc_ln"],
+            "dropout": self.options["dropout"],
+        }
 
     def branch(self, spec: Nest) -> "Builder":
-        """An empty builder with the same kind of hidden layer."""
-        return Builder(spec, *self._hidden)
+        """An empty builder with the same options."""
+        return Builder(spec, self.options, self.initializer)
 
     def add(self, step: nn.Module, spec: Nest = None) -> None:
         """Append a step. Without the ``spec`` of its output, it is run to find that."""
         self.steps.append(step)
         self.spec = infer_output_spec(step, self.spec) if spec is None else spec
 
-    def encode(
-        self, preprocessors: Nest, combiner: Any, conv_params: ConvParams, fc_params: Sizes, prefix: str = ""
-    ) -> "Builder":
-        """Preprocess, combine, convolve, flatten and apply hidden FCs, each if it is asked for."""
+    def encode(self, prefix: str = "") -> "Builder":
+        """Preprocess, convolve and apply hidden FCs, as the options that start with ``prefix`` ask."""
+        option, convolutions = self.options.get, f"{prefix}conv_layer_params"
+        preprocessors = option(f"{prefix}input_processors" if prefix else "input_preprocessors")
+        self.preprocess(preprocessors, option(f"{prefix}preprocessing_combiner"))
+        for params in _sequence(convolutions, option(convolutions), "[(32, 3, 1)]"):
+            self._convolve(convolutions, params)
+        return self.hidden(f"{prefix}fc_layer_params", option(f"{prefix}fc_layer_params"))
+
+    def preprocess(self, preprocessors: Nest, combiner: Step = None) -> "Builder":
+        """Append a nest of preprocessors and a combiner, where they are given."""
         if preprocessors is not None:
             parts = nest.map_structure(lambda part: Identity() if part is None else part, preprocessors)
             self.add(unbound(Parallel)(parts, self.spec) if nest.is_nested(parts) else as_module(parts))
         if combiner is not None:
             self.add(as_module(combiner))
-        for params in _sequence("conv_layer_params", conv_params, "[(32, 3, 1)]"):
-            self._convolve(params)
-        return self.hidden(fc_params, prefix)
+        return self
 
     def flatten(self) -> int:
         """Make the features one axis, and return its size."""
@@ -70,21 +78,21 @@ class Builder:
             raise ValueError(
                 f"expected floating-point features, got {spec}; preprocess with Cast, OneHot or EmbeddingPreprocessor"
             )
-        if spec.ndim != 1:
-            self.reshape(TensorSpec((spec.numel,), spec.dtype))
+        self.reshape(TensorSpec((spec.numel,), spec.dtype))
         return spec.numel
 
-    def hidden(self, sizes: Sizes, prefix: str) -> "Builder":
-        """Append hidden FCs. ``sizes`` is the user's argument ``prefix + "fc_layer_params"``."""
-        activation, initializer, use_bn, use_ln, dropout = self._hidden
-        for size in _sequence(f"{prefix}fc_layer_params", sizes, "(256,)"):
-            options = {"use_bn": use_bn, "use_ln": use_ln, "dropout": dropout}
-            self.fc(
-                check_int(f"each of {prefix}fc_layer_params", size),
-                _own(activation),
-                kernel_initializer=initializer,
-                **options,
-            )
+    def hidden(self, argument: str, sizes: Sizes) -> "Builder":
+        """Append hidden FCs. ``argument`` is the user's name for ``sizes``."""
+        for size in _sequence(argument, sizes, "(256,)"):
+            size = check_int(f"each of {argument}", size)
+            self.fc(size, self._activation(), kernel_initializer=self.initializer, **self._norms)
+        return self
+
+    def lstm(self, argument: str, sizes: int | Sequence[int]) -> "Builder":
+        """Append one LSTM cell for each size."""
+        for size in sizes if isinstance(sizes, (list, tuple)) else [sizes]:
+            cell = unbound(LSTMCell)(self.flatten(), check_int(argument, size))
+            self.add(cell, TensorSpec((cell.hidden_size,), self.spec.dtype))
         return self
 
     def fc(self, size: int, activation: Activation = None, **options: Any) -> None:
@@ -116,19 +124,32 @@ class Builder:
         self.add(unbound(NestConcat)(), TensorSpec((size,), parts[0].spec.dtype))
         return self
 
+    def for_each_action(self, action_spec: Nest, head: Callable[["Builder", BoundedTensorSpec], None]) -> None:
+        """Append ``head(builder, spec)`` for each leaf of ``action_spec``, all on the same features."""
+        specs = nest.flatten(action_spec)
+        if not specs or not all(isinstance(spec, BoundedTensorSpec) for spec in specs):
+            raise TypeError(f"action_spec must be a BoundedTensorSpec or a nest of them, got {action_spec!r}")
+        self.flatten()
+        if not nest.is_nested(action_spec):
+            return head(self, action_spec)
+        parts = [self.branch(self.spec) for _ in specs]
+        for part, spec in zip(parts, specs, strict=True):
+            head(part, spec)
+        heads = nest.pack_sequence_as(action_spec, [part.module() for part in parts])
+        self.add(unbound(Branch)(branches=heads), action_spec)
+
     def module(self) -> nn.Module:
         """The steps as one module."""
         return Pipeline(self.steps, self.input_spec, None) if self.steps else Identity()
 
-    def _convolve(self, params: Any) -> None:
+    def _convolve(self, argument: str, params: Sequence[int | Sequence[int]]) -> None:
         spec = self._single()
         if not isinstance(params, (list, tuple)) or len(params) not in (3, 4):
-            raise ValueError(f"each of conv_layer_params must be (filters, kernel, stride[, padding]), got {params!r}")
+            raise ValueError(f"each of {argument} must be (filters, kernel, stride[, padding]), got {params!r}")
         if spec.ndim != 3 or not spec.is_continuous:
             raise ValueError(f"convolutions need a floating-point input (C, H, W), got {spec}; preprocess it first")
-        activation, initializer = self._hidden[:2]
         layer = unbound(Conv2D)(
-            spec.shape[0], *params[:2], _own(activation), *params[2:], kernel_initializer=initializer
+            spec.shape[0], *params[:2], self._activation(), *params[2:], kernel_initializer=self.initializer
         )
         settings = zip(spec.shape[1:], layer.kernel_size, *layer._options.values(), strict=True)
         image = [(size + 2 * padding - kernel) // stride + 1 for size, kernel, stride, padding in settings]
@@ -136,7 +157,12 @@ class Builder:
             raise ValueError(
                 f"the convolution {tuple(params)} is too large for its input {spec.shape}, read as (C, H, W)"
             )
-        self.add(layer, TensorSpec((params[0], *image), spec.dtype))
+        self.add(layer, TensorSpec((layer.out_channels, *image), spec.dtype))
+
+    def _activation(self) -> Activation:
+        """The hidden activation. A module is copied for each layer, so that their parameters are not tied."""
+        activation = self.options["activation"]
+        return scratch_copy(activation) if isinstance(activation, nn.Module) else activation
 
     def _single(self) -> TensorSpec:
         if nest.is_nested(self.spec):
@@ -153,12 +179,7 @@ def single_spec(name: str, spec: Nest) -> TensorSpec:
     return spec
 
 
-def _sequence(name: str, values: Any, example: str) -> Sequence[Any]:
+def _sequence(name: str, values: Sequence[Any] | None, example: str) -> Sequence[Any]:
     if values is not None and not isinstance(values, (list, tuple)):
         raise TypeError(f"{name} must be a list or tuple, such as {example}; got {values!r}")
     return values or ()
-
-
-def _own(activation: Activation) -> Activation:
-    """A copy of an activation module for each layer, so that their parameters are not tied."""
-    return scratch_copy(activation) if isinstance(activation, nn.Module) else activation

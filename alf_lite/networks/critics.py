@@ -1,18 +1,18 @@
 """Ready-made networks that predict values and transitions. See ``EncodingNetwork`` for the common arguments."""
 
-from typing import Any
-
 import torch
+from torch import nn
+from typing_extensions import Unpack
 
 from alf_lite import nest
 from alf_lite.core.layer import unbound
 from alf_lite.layers import NestConcat, OneHot
-from alf_lite.layers.activation import Activation
 from alf_lite.layers.affine import Initializer
 from alf_lite.nest import Nest
-from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, ConvParams, Sizes, single_spec, uniform
+from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, single_spec, uniform
 from alf_lite.networks.containers import Pipeline
-from alf_lite.networks.heads import BoundedNormal, action_count, for_each_action
+from alf_lite.networks.heads import BoundedNormal, action_count
+from alf_lite.networks.options import CriticOptions, EncoderOptions, HiddenOptions, Sizes, with_options
 from alf_lite.specs import TensorSpec
 
 _SCALAR = TensorSpec((), torch.float32)
@@ -38,42 +38,16 @@ class CriticNetwork(Pipeline):
     torch.Size([256, 10])
     """
 
+    @with_options
     def __init__(
-        self,
-        input_tensor_spec: Nest,
-        *,
-        observation_input_processors: Nest = None,
-        observation_preprocessing_combiner: Any = None,
-        observation_conv_layer_params: ConvParams = None,
-        observation_fc_layer_params: Sizes = None,
-        action_input_processors: Nest = None,
-        action_preprocessing_combiner: Any = None,
-        action_fc_layer_params: Sizes = None,
-        joint_fc_layer_params: Sizes = None,
-        output_tensor_spec: TensorSpec = _SCALAR,
-        last_kernel_initializer: Initializer = None,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        name: str | None = None,
+        self, input_tensor_spec: Nest, *, output_tensor_spec: TensorSpec = _SCALAR, **options: Unpack[CriticOptions]
     ) -> None:
-        net = Builder(
-            input_tensor_spec, activation, kernel_initializer or FAN_IN_UNIFORM, use_fc_bn, use_fc_ln, dropout
-        )
-        observation, action = map(net.branch, _observation_and_action(input_tensor_spec))
-        observation.encode(
-            observation_input_processors,
-            observation_preprocessing_combiner,
-            observation_conv_layer_params,
-            observation_fc_layer_params,
-            "observation_",
-        )
-        action.encode(action_input_processors, action_preprocessing_combiner, None, action_fc_layer_params, "action_")
-        net.join([observation, action]).hidden(joint_fc_layer_params, "joint_")
-        net.project(output_tensor_spec, kernel_initializer=last_kernel_initializer or uniform(0.003))
-        super().__init__(net.steps, input_tensor_spec, name)
+        net = Builder(input_tensor_spec, options, FAN_IN_UNIFORM)
+        observation, action = _observation_and_action(net)
+        net.join([observation.encode("observation_"), action.encode("action_")])
+        net.hidden("joint_fc_layer_params", options["joint_fc_layer_params"])
+        net.project(output_tensor_spec, kernel_initializer=options["last_kernel_initializer"] or uniform(0.003))
+        super().__init__(net.steps, input_tensor_spec, options["name"])
 
 
 class QNetwork(Pipeline):
@@ -87,31 +61,22 @@ class QNetwork(Pipeline):
     (3,)
     """
 
+    @with_options
     def __init__(
         self,
         input_tensor_spec: Nest,
         action_spec: Nest,
         *,
-        input_preprocessors: Nest = None,
-        preprocessing_combiner: Any = None,
-        conv_layer_params: ConvParams = None,
-        fc_layer_params: Sizes = None,
         last_kernel_initializer: Initializer = None,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        name: str | None = None,
+        **options: Unpack[EncoderOptions],
     ) -> None:
-        def head(part: Builder, spec: Any) -> None:
+        def head(part: Builder, spec: TensorSpec) -> None:
             values = TensorSpec((*spec.shape, action_count(spec)), torch.float32)
             part.project(values, kernel_initializer=last_kernel_initializer or uniform(0.003), bias_init_value=-0.2)
 
-        net = Builder(input_tensor_spec, activation, kernel_initializer, use_fc_bn, use_fc_ln, dropout)
-        net.encode(input_preprocessors, preprocessing_combiner, conv_layer_params, fc_layer_params)
-        for_each_action(net, action_spec, head)
-        super().__init__(net.steps, input_tensor_spec, name)
+        net = Builder(input_tensor_spec, options).encode()
+        net.for_each_action(action_spec, head)
+        super().__init__(net.steps, input_tensor_spec, options["name"])
 
 
 class ValueNetwork(Pipeline):
@@ -121,28 +86,13 @@ class ValueNetwork(Pipeline):
     torch.Size([8])
     """
 
+    @with_options
     def __init__(
-        self,
-        input_tensor_spec: Nest,
-        *,
-        input_preprocessors: Nest = None,
-        preprocessing_combiner: Any = None,
-        conv_layer_params: ConvParams = None,
-        fc_layer_params: Sizes = None,
-        output_tensor_spec: TensorSpec = _SCALAR,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        name: str | None = None,
+        self, input_tensor_spec: Nest, *, output_tensor_spec: TensorSpec = _SCALAR, **options: Unpack[EncoderOptions]
     ) -> None:
-        net = Builder(
-            input_tensor_spec, activation, kernel_initializer or XAVIER_UNIFORM, use_fc_bn, use_fc_ln, dropout
-        )
-        net.encode(input_preprocessors, preprocessing_combiner, conv_layer_params, fc_layer_params)
+        net = Builder(input_tensor_spec, options, XAVIER_UNIFORM).encode()
         net.project(output_tensor_spec, kernel_initializer=uniform(0.03))
-        super().__init__(net.steps, input_tensor_spec, name)
+        super().__init__(net.steps, input_tensor_spec, options["name"])
 
 
 class DynamicsNetwork(Pipeline):
@@ -161,6 +111,7 @@ class DynamicsNetwork(Pipeline):
     torch.Size([8, 7])
     """
 
+    @with_options
     def __init__(
         self,
         input_tensor_spec: Nest,
@@ -168,34 +119,29 @@ class DynamicsNetwork(Pipeline):
         joint_fc_layer_params: Sizes = None,
         output_tensor_spec: TensorSpec | None = None,
         prob: bool = False,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        name: str | None = None,
+        **options: Unpack[HiddenOptions],
     ) -> None:
-        net = Builder(input_tensor_spec, activation, kernel_initializer, use_fc_bn, use_fc_ln, dropout)
-        observation, action = _observation_and_action(input_tensor_spec)
-        spec = single_spec("output_tensor_spec", observation if output_tensor_spec is None else output_tensor_spec)
-        net.join([_as_features(net.branch(part)) for part in (observation, action)])
-        net.hidden(joint_fc_layer_params, "joint_")
+        net = Builder(input_tensor_spec, options)
+        observation, action = _observation_and_action(net)
+        spec = single_spec("output_tensor_spec", observation.spec if output_tensor_spec is None else output_tensor_spec)
+        net.join([_as_features(observation), _as_features(action)])
+        net.hidden("joint_fc_layer_params", joint_fc_layer_params)
         if prob:
-            net.fc(2 * spec.numel, kernel_initializer=kernel_initializer)
+            net.fc(2 * spec.numel, kernel_initializer=net.initializer)
             net.add(BoundedNormal(spec.shape), spec)
         else:
-            net.project(spec, kernel_initializer=kernel_initializer)
-        super().__init__(net.steps, input_tensor_spec, name)
+            net.project(spec, kernel_initializer=net.initializer)
+        super().__init__(net.steps, input_tensor_spec, options["name"])
 
 
-def _observation_and_action(specs: Nest) -> tuple[Nest, Nest]:
-    if not isinstance(specs, (tuple, list)) or len(specs) != 2:
-        raise TypeError(f"input_tensor_spec must be (observation_spec, action_spec), got {specs!r}")
-    return specs[0], specs[1]
+def _observation_and_action(net: Builder) -> list[Builder]:
+    if not isinstance(net.spec, (tuple, list)) or len(net.spec) != 2:
+        raise TypeError(f"input_tensor_spec must be (observation_spec, action_spec), got {net.spec!r}")
+    return [net.branch(spec) for spec in net.spec]
 
 
 def _as_features(net: Builder) -> Builder:
-    def leaf(spec: Any) -> Any:
+    def leaf(spec: TensorSpec) -> nn.Module:
         part = net.branch(spec)
         if spec.is_discrete:
             part.add(unbound(OneHot)(action_count(spec, from_zero=True)))
@@ -203,5 +149,5 @@ def _as_features(net: Builder) -> Builder:
         return part.module()
 
     if nest.is_nested(net.spec):
-        return net.encode(nest.map_structure(leaf, net.spec), unbound(NestConcat)(), None, None)
-    return net.encode(leaf(net.spec) if net.spec.is_discrete else None, None, None, None)
+        return net.preprocess(nest.map_structure(leaf, net.spec), unbound(NestConcat)())
+    return net.preprocess(leaf(net.spec) if net.spec.is_discrete else None)

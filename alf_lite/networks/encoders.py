@@ -1,21 +1,17 @@
 """Ready-made networks that turn an input into features."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
-from alf_lite.core.layer import unbound
 from alf_lite.errors import InputError, check_int
-from alf_lite.layers.activation import Activation
-from alf_lite.layers.affine import Initializer
 from alf_lite.nest import Nest
-from alf_lite.networks.builder import Builder, ConvParams, Sizes
+from alf_lite.networks.builder import Builder
 from alf_lite.networks.containers import Pipeline
 from alf_lite.networks.network import Network
-from alf_lite.networks.recurrent import LSTMCell
-from alf_lite.specs import BoundedTensorSpec, TensorSpec
+from alf_lite.networks.options import FeatureOptions, Sizes, with_options
+from alf_lite.specs import BoundedTensorSpec
 
 
 class EncodingNetwork(Pipeline):
@@ -41,37 +37,19 @@ class EncodingNetwork(Pipeline):
         output_tensor_spec: The shape to give the output.
         name: The network's name.
 
+    >>> from alf_lite import TensorSpec
     >>> EncodingNetwork(TensorSpec((4, 10, 10)), conv_layer_params=[(8, 3, 1)], fc_layer_params=[32]).output_spec
     TensorSpec(shape=(32,), dtype=torch.float32)
     """
 
+    @with_options
     def __init__(
-        self,
-        input_tensor_spec: Nest,
-        *,
-        input_preprocessors: Nest = None,
-        preprocessing_combiner: Any = None,
-        conv_layer_params: ConvParams = None,
-        fc_layer_params: Sizes = None,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        last_layer_size: int | None = None,
-        last_activation: Activation = None,
-        last_kernel_initializer: Initializer = None,
-        output_tensor_spec: TensorSpec | None = None,
-        name: str | None = None,
+        self, input_tensor_spec: Nest, *, fc_layer_params: Sizes = None, **options: Unpack[FeatureOptions]
     ) -> None:
-        net = Builder(input_tensor_spec, activation, kernel_initializer, use_fc_bn, use_fc_ln, dropout)
-        net.encode(input_preprocessors, preprocessing_combiner, conv_layer_params, fc_layer_params)
-        if conv_layer_params:
+        net = Builder(input_tensor_spec, options).encode().hidden("fc_layer_params", fc_layer_params)
+        if options["conv_layer_params"]:
             net.flatten()
-        _finish(
-            net, last_layer_size, last_activation, last_kernel_initializer or kernel_initializer, output_tensor_spec
-        )
-        super().__init__(net.steps, input_tensor_spec, name)
+        super().__init__(_finish(net, options), input_tensor_spec, options["name"])
 
 
 class LSTMEncodingNetwork(Pipeline):
@@ -82,40 +60,25 @@ class LSTMEncodingNetwork(Pipeline):
         hidden_size: The size of the cell, or a list of sizes for several.
         post_fc_layer_params: The sizes of the FCs after them.
 
+    >>> import torch
+    >>> from alf_lite import TensorSpec
     >>> LSTMEncodingNetwork(TensorSpec((4,)), hidden_size=16).unroll(torch.ones(20, 8, 4))[0].shape
     torch.Size([20, 8, 16])
     """
 
+    @with_options
     def __init__(
         self,
         input_tensor_spec: Nest,
         *,
-        input_preprocessors: Nest = None,
-        preprocessing_combiner: Any = None,
-        conv_layer_params: ConvParams = None,
         pre_fc_layer_params: Sizes = None,
         hidden_size: int | Sequence[int] = 100,
         post_fc_layer_params: Sizes = None,
-        activation: Activation = torch.relu,
-        kernel_initializer: Initializer = None,
-        use_fc_bn: bool = False,
-        use_fc_ln: bool = False,
-        dropout: float = 0.0,
-        last_layer_size: int | None = None,
-        last_activation: Activation = None,
-        last_kernel_initializer: Initializer = None,
-        output_tensor_spec: TensorSpec | None = None,
-        name: str | None = None,
+        **options: Unpack[FeatureOptions],
     ) -> None:
-        net = Builder(input_tensor_spec, activation, kernel_initializer, use_fc_bn, use_fc_ln, dropout)
-        net.encode(input_preprocessors, preprocessing_combiner, conv_layer_params, pre_fc_layer_params, "pre_")
-        for size in hidden_size if isinstance(hidden_size, Sequence) else [hidden_size]:
-            net.add(unbound(LSTMCell)(net.flatten(), size), TensorSpec((size,), net.spec.dtype))
-        net.hidden(post_fc_layer_params, "post_")
-        _finish(
-            net, last_layer_size, last_activation, last_kernel_initializer or kernel_initializer, output_tensor_spec
-        )
-        super().__init__(net.steps, input_tensor_spec, name)
+        net = Builder(input_tensor_spec, options).encode().hidden("pre_fc_layer_params", pre_fc_layer_params)
+        net.lstm("hidden_size", hidden_size).hidden("post_fc_layer_params", post_fc_layer_params)
+        super().__init__(_finish(net, options), input_tensor_spec, options["name"])
 
 
 class EmbeddingPreprocessor(Network):
@@ -146,10 +109,14 @@ class EmbeddingPreprocessor(Network):
         return self.embedding(x.long() - self._first), ()
 
 
-def _finish(net: Builder, size: int | None, activation: Activation, initializer: Initializer, spec: Any) -> None:
+def _finish(net: Builder, options: FeatureOptions) -> list[nn.Module]:
+    """The steps of ``net``, with the last layer and the output's shape where they are asked for."""
+    size, activation = options["last_layer_size"], options["last_activation"]
     if size is not None:
-        net.fc(size, activation, kernel_initializer=initializer)
+        initializer = options["last_kernel_initializer"] or net.initializer
+        net.fc(check_int("last_layer_size", size), activation, kernel_initializer=initializer)
     elif activation is not None:
         raise ValueError("last_activation needs a last layer; pass last_layer_size too")
-    if spec is not None:
-        net.reshape(spec)
+    if options["output_tensor_spec"] is not None:
+        net.reshape(options["output_tensor_spec"])
+    return net.steps

@@ -12,37 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal, constraints
 
-from alf_lite import nest
 from alf_lite.core.layer import Layer, unbound
 from alf_lite.kernels.context import is_eager
 from alf_lite.layers import FC
 from alf_lite.layers.activation import Activation, activate, as_activation
-from alf_lite.nest import Nest
-from alf_lite.networks.builder import Builder
-from alf_lite.networks.containers import Branch
-from alf_lite.specs import BoundedTensorSpec
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 # The bounds of PETS and MBPO on a model's log-variance.
 _MIN_LOG_VARIANCE, _MAX_LOG_VARIANCE = -10.0, 0.5
 
 
-def for_each_action(net: Builder, action_spec: Nest, head: Callable[[Builder, Any], None]) -> None:
-    """Append ``head(builder, spec)`` for each leaf of ``action_spec``, all on the same features."""
-    specs = nest.flatten(action_spec)
-    if not specs or not all(isinstance(spec, BoundedTensorSpec) for spec in specs):
-        raise TypeError(f"action_spec must be a BoundedTensorSpec or a nest of them, got {action_spec!r}")
-    net.flatten()
-    if not nest.is_nested(action_spec):
-        head(net, action_spec)
-        return
-    parts = [net.branch(net.spec) for _ in specs]
-    for part, spec in zip(parts, specs, strict=True):
-        head(part, spec)
-    heads = nest.pack_sequence_as(action_spec, [part.module() for part in parts])
-    net.add(unbound(Branch)(branches=heads), action_spec)
-
-
-def action_count(spec: Any, from_zero: bool = False) -> int:
+def action_count(spec: TensorSpec, from_zero: bool = False) -> int:
     """How many values a discrete spec has."""
     if not (isinstance(spec, BoundedTensorSpec) and spec.is_discrete) or spec.minimum.ndim or spec.maximum.ndim:
         raise ValueError(f"expected a BoundedTensorSpec of integers with one minimum and one maximum, got {spec}")
