@@ -17,6 +17,12 @@ def find(path: str) -> Any:
 
 # ---- Modules ----
 
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """How often a tensor has been changed in place, or None where torch does not count. It has no public counter."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 # ---- Running under vmap ----
 
 # ---- Kernels ----

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor, nn
 
@@ -10,17 +10,18 @@ from alf_lite.core.layer import as_module, call_child
 from alf_lite.initializers import calculate_gain, identity
 from alf_lite.kernels import activations
 
-Activation: TypeAlias = Callable[[Tensor], Tensor] | None
+Function: TypeAlias = Callable[[Tensor], Tensor]
+Activation: TypeAlias = Function | None
 
 
-def as_activation(activation: Activation) -> Any:
-    """A function known to be elementwise as it is, and anything else as a module, so members stay apart."""
+def as_activation(activation: Activation) -> Function:
+    """Keep a function that is known to be elementwise. Anything else becomes a module, so members stay apart."""
     if activation is None:
         return identity
     return activation if activations.name_of(activation) else as_module(activation)
 
 
-def activate(activation: Any, x: Tensor) -> Tensor:
+def activate(activation: Function, x: Tensor) -> Tensor:
     """Apply what ``as_activation`` returned, without writing into ``x``."""
     if isinstance(activation, nn.Module):
         return call_child(activation, x)
@@ -30,7 +31,7 @@ def activate(activation: Any, x: Tensor) -> Tensor:
     return activations.activate(name, x)
 
 
-def activation_gain(activation: Any) -> float:
+def activation_gain(activation: Function) -> float:
     """``calculate_gain`` of what ``as_activation`` returned."""
     return calculate_gain(activation) if isinstance(activation, nn.Module) else _known_gain(activation)
 

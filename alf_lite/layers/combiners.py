@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ class _Combiner(Layer):
                 raise InputError(f"expected a nest of tensors, got {nest.describe(x)}")
         return leaves
 
-    def _reduce(self, function: Any, x: Nest) -> Tensor:
+    def _reduce(self, function: Callable[[Tensor, Tensor], Tensor], x: Nest) -> Tensor:
         leaves = self._leaves(x)
         # With fewer axes, a leaf's batch would broadcast against the members of another.
         if any(leaf.ndim != leaves[0].ndim or leaf.shape[:1] != leaves[0].shape[:1] for leaf in leaves):

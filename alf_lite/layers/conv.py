@@ -1,7 +1,7 @@
 """Convolutional layers."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,26 +17,20 @@ Size2D: TypeAlias = int | Sequence[int]
 
 
 class _Convolution(Affine):
-    _function: Any
-    _options: dict[str, Any]
+    _function: Callable[..., Tensor]
+    _options: dict[str, tuple[int, ...]]
 
-    def _build_convolution(
-        self,
-        channels: tuple[int, int],
-        kernel_size: Size2D,
-        use_bias: bool | None,
-        use_bn: bool,
-        use_ln: bool,
-        *rest: Any,
-    ) -> None:
+    def _lay_out(
+        self, channels: tuple[int, int], kernel_size: tuple[int, ...], use_bias: bool | None, use_bn: bool, use_ln: bool
+    ) -> tuple[tuple[int, ...], int | None]:
+        """Set the sizes and the norms. Returns the shape of the weight and the size of the bias."""
         self.in_channels = check_int("in_channels", channels[0])
         self.out_channels = size = check_int("out_channels", channels[1])
-        self.kernel_size = _pair("kernel_size", kernel_size, 1)
+        self.kernel_size = kernel_size
         self.ln = nn.GroupNorm(1, size) if use_ln else None
         self.bn = nn.BatchNorm2d(size) if use_bn else None
-        shape = self._outputs_first(torch.empty(size, self.in_channels, *self.kernel_size, device="meta")).shape
-        self._build(shape, size if (not use_bn if use_bias is None else use_bias) else None, *rest)
-        self.reset_parameters()
+        shape = self._outputs_first(torch.empty(size, self.in_channels, *kernel_size, device="meta")).shape
+        return shape, size if (not use_bn if use_bias is None else use_bias) else None
 
     def _compute(self, x: Tensor) -> Tensor:
         if self.ensemble_shape:
@@ -97,8 +91,10 @@ class Conv2D(_Convolution):
     ) -> None:
         super().__init__()
         self._options = {"stride": _pair("strides", strides, 1), "padding": _pair("padding", padding, 0)}
-        rest = activation, kernel_initializer, kernel_init_gain, bias_init_value
-        self._build_convolution((in_channels, out_channels), kernel_size, use_bias, use_bn, use_ln, *rest)
+        kernel = _pair("kernel_size", kernel_size, 1)
+        shapes = self._lay_out((in_channels, out_channels), kernel, use_bias, use_bn, use_ln)
+        self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
+        self.reset_parameters()
 
 
 class ConvTranspose2D(_Convolution):
@@ -136,8 +132,10 @@ class ConvTranspose2D(_Convolution):
             "padding": _pair("padding", padding, 0),
             "output_padding": _pair("output_padding", output_padding, 0),
         }
-        rest = activation, kernel_initializer, kernel_init_gain, bias_init_value
-        self._build_convolution((in_channels, out_channels), kernel_size, use_bias, use_bn, use_ln, *rest)
+        kernel = _pair("kernel_size", kernel_size, 1)
+        shapes = self._lay_out((in_channels, out_channels), kernel, use_bias, use_bn, use_ln)
+        self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
+        self.reset_parameters()
 
     def _outputs_first(self, weight: Tensor) -> Tensor:
         return weight.transpose(0, 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 import torch.nn.functional as F
@@ -113,7 +113,7 @@ class Permute(Layer):
     torch.Size([8, 3, 84, 84])
     """
 
-    def __init__(self, *args: Any, dims: Sequence[int] | None = None) -> None:
+    def __init__(self, *args: int | Sequence[int], dims: Sequence[int] | None = None) -> None:
         super().__init__()
         self.dims = _dims("dims", args or (dims or (),))
 
@@ -138,7 +138,7 @@ class Reshape(Layer):
     _axes: int | None = None
     """Set by the ready-made networks: how many last axes are features, so that any further ones are kept."""
 
-    def __init__(self, *args: Any, shape: Sequence[int] | None = None) -> None:
+    def __init__(self, *args: int | Sequence[int], shape: Sequence[int] | None = None) -> None:
         super().__init__()
         self.shape = _dims("shape", args or (shape or (),))
         if self.shape.count(-1) > 1 or any(size < 1 and size != -1 for size in self.shape):
@@ -236,9 +236,10 @@ class Replicate(Layer):
         return str(self.n)
 
 
-def _dims(name: str, values: Sequence[Any]) -> tuple[int, ...]:
+def _dims(name: str, values: Sequence[object]) -> tuple[int, ...]:
     if len(values) == 1 and isinstance(values[0], (list, tuple)) and name != "dim":
         values = values[0]
-    if any(isinstance(value, bool) or not hasattr(value, "__index__") for value in values):
+    dims = [value for value in values if isinstance(value, SupportsIndex) and not isinstance(value, bool)]
+    if len(dims) < len(values):
         raise TypeError(f"{name} must be given as integers, got {values!r}")
-    return tuple(int(value) for value in values)
+    return tuple(map(int, dims))

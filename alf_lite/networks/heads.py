@@ -3,19 +3,18 @@
 Their distributions skip torch's validation, which would synchronise with the host on every call.
 """
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal, constraints
+from torch.distributions import Categorical, Distribution, Independent, Normal
+from typing_extensions import Self
 
 from alf_lite.core.layer import Layer, unbound
-from alf_lite.kernels.context import is_eager
 from alf_lite.layers import FC
 from alf_lite.layers.activation import Activation, activate, as_activation
+from alf_lite.networks.distributions import SquashedNormal
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 # The bounds of PETS and MBPO on a model's log-variance.
@@ -52,7 +51,7 @@ class _Bounded(Layer):
         self.centre.copy_(centre)
         self.half_range.copy_(half.where(half.double() <= room, half.nextafter(torch.zeros_like(half))))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self.centre
         super()._apply(fn, recurse)
         if self.centre is not before:  # to_empty() loses them, and no state_dict would bring them back
@@ -82,7 +81,7 @@ class NormalPolicy(_Bounded):
         super().__init__(spec)
         self.squash_samples = squash_samples
         self.mean = unbound(FC)(size, spec.numel, kernel_init_gain=0.3)
-        self.std: Any = (
+        self.std: FC | nn.Parameter = (
             unbound(FC)(size, spec.numel, kernel_initializer=nn.init.zeros_)
             if state_dependent_std
             else nn.Parameter(torch.zeros(spec.shape))
@@ -127,62 +126,6 @@ class BoundedNormal(Layer):
         capped = _MAX_LOG_VARIANCE - F.softplus(_MAX_LOG_VARIANCE - raw)
         log_variance = _MIN_LOG_VARIANCE + F.softplus(capped - _MIN_LOG_VARIANCE)
         return _diagonal(Normal(mean, (log_variance / 2).exp(), validate_args=False), len(self.shape))
-
-
-class SquashedNormal(Distribution):
-    """``centre + half_range * tanh(z)`` for a Normal ``z``, with finite log-probabilities at the bounds."""
-
-    has_rsample = True
-
-    def __init__(self, loc: Tensor, scale: Tensor, centre: Tensor, half_range: Tensor) -> None:
-        loc, scale = loc.to(centre.dtype), scale.to(centre.dtype)  # under autocast, too coarse for tanh near 1
-        self.loc, self.scale, self.centre, self.half_range = torch.broadcast_tensors(loc, scale, centre, half_range)
-        self._last: _Draw | None = None
-        super().__init__(self.loc.shape, validate_args=False)
-
-    @property
-    def arg_constraints(self) -> dict[str, Any]:
-        return {"loc": constraints.real, "scale": constraints.positive}
-
-    @property
-    def support(self) -> Any:
-        return constraints.interval(self.centre - self.half_range, self.centre + self.half_range)
-
-    @property
-    def mode(self) -> Tensor:
-        """The squashed mean: the usual deterministic action."""
-        return self.centre + self.half_range * self.loc.tanh()
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> "SquashedNormal":
-        return SquashedNormal(self.loc.expand(batch_shape), self.scale, self.centre, self.half_range)
-
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        shape = (*sample_shape, *self.loc.shape)
-        z = self.loc + self.scale * torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
-        action = self.centre + self.half_range * z.tanh()
-        self._last = _Draw(action, z)  # tanh rounds to 1 from about z = 9, and could not be inverted
-        return action
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        half_range = self.half_range.clamp(min=torch.finfo(self.half_range.dtype).tiny)
-        if self._last is not None and value is self._last.action and _writes(value) == self._last.writes:
-            z = self._last.z
-        else:
-            unit = (value - self.centre) / half_range
-            edge = 1 - torch.finfo(unit.dtype).eps
-            z = unit.clamp(-edge, edge).atanh()
-        log_slope = half_range.log() + 2 * (math.log(2) - z - F.softplus(-2 * z))
-        return Normal(self.loc, self.scale, validate_args=False).log_prob(z) - log_slope
-
-
-class _Draw:
-    def __init__(self, action: Tensor, z: Tensor) -> None:
-        self.action, self.z, self.writes = action, z, _writes(action)
-
-
-def _writes(action: Tensor) -> int:
-    """How often an action has been changed in place, where torch counts that."""
-    return action._version if is_eager() and not action.is_inference() else 0
 
 
 def _diagonal(distribution: Distribution, event_dims: int) -> Distribution:
