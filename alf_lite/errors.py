@@ -1,5 +1,6 @@
 """Errors that say where in a model they happened."""
 
+import math
 import numbers
 from typing import Any
 
@@ -53,6 +54,24 @@ def check_int(name: str, value: Any, minimum: int = 1, maximum: int | None = Non
     if number < minimum or (maximum is not None and number > maximum):
         raise ValueError(f"{name} must be an integer {rule}, got {number}")
     return number
+
+
+def check_bool(name: str, value: object) -> bool:
+    """Return ``value`` as a bool, or raise an error that names the argument. ``'False'`` would count as true."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_float(name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf) -> float:
+    """Return ``value`` as a finite float, or raise an error that names the argument and its range."""
+    rule = "" if minimum == -math.inf else f" of at least {minimum:g}"
+    rule = rule if maximum == math.inf else f" from {minimum:g} to {maximum:g}"
+    if isinstance(value, (bool, str)) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number{rule}, got {value!r}")
+    if not (math.isfinite(value) and minimum <= value <= maximum):
+        raise ValueError(f"{name} must be a finite number{rule}, got {value}")
+    return float(value)
 
 
 def _path(root: nn.Module, module: nn.Module) -> str:

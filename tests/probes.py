@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributions import Distribution
 
-from alf_lite import layers, make_parallel, nest, networks
+from alf_lite import make_parallel, nest, networks
 from alf_lite.core.record import Batched, shape_of
 from alf_lite.core.values import map_tensors, tensors_in
 from tests.catalogue import CASES
@@ -46,10 +46,7 @@ def draw(name, module, batch=5):
 
 
 def in_double(module, args):
-    """``module.double()`` and arguments for it. A ``Cast`` keeps the dtype it was given, so that is changed too."""
-    for part in module.modules():
-        if isinstance(part, layers.Cast):
-            part.dtype = torch.float64
+    """``module.double()`` and arguments for it."""
     return module.double(), map_tensors(lambda x: x.double() if x.is_floating_point() else x, args)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alf_lite import nest
 from alf_lite.core.layer import Layer
-from alf_lite.errors import InputError
+from alf_lite.errors import InputError, check_bool
 from alf_lite.kernels.context import once
 from alf_lite.layers.activation import Activation, activate, as_activation
 from alf_lite.nest import Nest
@@ -54,6 +54,8 @@ class NestConcat(_Combiner):
         super().__init__()
         if nest_mask is not None and not any(nest.flatten(nest_mask)):
             raise ValueError(f"nest_mask must keep at least one leaf, got {nest_mask!r}")
+        for keep in () if nest_mask is None else nest.flatten(nest_mask):
+            check_bool("each of nest_mask", keep or False)
         self.nest_mask = nest_mask
         self.dim = operator.index(dim)
 
@@ -83,7 +85,7 @@ class NestSum(_Combiner):
 
     def __init__(self, average: bool = False, activation: Activation = None) -> None:
         super().__init__()
-        self.average = average
+        self.average = check_bool("average", average)
         self.activation = as_activation(activation)
 
     def _compute(self, x: Nest) -> Tensor:
@@ -114,7 +116,7 @@ class NestOuterProduct(_Combiner):
     def __init__(self, activation: Activation = None, *, padding: bool = False) -> None:
         super().__init__()
         self.activation = as_activation(activation)
-        self.padding = padding
+        self.padding = check_bool("padding", padding)
 
     def _compute(self, x: Nest) -> Tensor:
         rows = [leaf.unsqueeze(-1).flatten(1 + len(self.ensemble_shape)) for leaf in self._leaves(x)]

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from alf_lite.errors import check_int
+from alf_lite.errors import check_bool, check_int
 from alf_lite.kernels.activations import name_of
 from alf_lite.kernels.context import check_channels
 from alf_lite.kernels.conv import conv
@@ -27,10 +27,10 @@ class _Convolution(Affine):
         self.in_channels = check_int("in_channels", channels[0])
         self.out_channels = size = check_int("out_channels", channels[1])
         self.kernel_size = kernel_size
-        self.ln = nn.GroupNorm(1, size) if use_ln else None
-        self.bn = nn.BatchNorm2d(size) if use_bn else None
+        self.ln = nn.GroupNorm(1, size) if check_bool("use_ln", use_ln) else None
+        self.bn = nn.BatchNorm2d(size) if check_bool("use_bn", use_bn) else None
         shape = self._outputs_first(torch.empty(size, self.in_channels, *kernel_size, device="meta")).shape
-        return shape, size if (not use_bn if use_bias is None else use_bias) else None
+        return shape, size if (not use_bn if use_bias is None else check_bool("use_bias", use_bias)) else None
 
     def _compute(self, x: Tensor) -> Tensor:
         if self.ensemble_shape:

@@ -1,18 +1,19 @@
 """Layers without weights. Their ``dim`` arguments count neither the batch nor the members."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import SupportsIndex
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import Self
 
 from alf_lite import nest
 from alf_lite.core.layer import Layer
 from alf_lite.core.registry import LINKS
 from alf_lite.core.values import MAX_MEMBERS, map_tensors
-from alf_lite.errors import InputError, check_int
+from alf_lite.errors import InputError, check_float, check_int
 from alf_lite.kernels.context import once
 from alf_lite.kernels.layout import channels_first
 from alf_lite.nest import Nest
@@ -44,7 +45,10 @@ class _Elementwise(Layer):
 
 
 class Cast(_Elementwise):
-    """Converts each tensor of a nest to ``dtype``, a torch dtype or its name."""
+    """Converts each tensor of a nest to ``dtype``, a torch dtype or its name.
+
+    A floating-point ``dtype`` follows ``.double()`` and ``.to(dtype)``, as that of a weight does.
+    """
 
     def __init__(self, dtype: torch.dtype | str = torch.float32) -> None:
         super().__init__()
@@ -52,6 +56,11 @@ class Cast(_Elementwise):
 
     def _leaf(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.dtype.is_floating_point:
+            self.dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
 
     def _settings(self) -> str:
         return str(self.dtype)
@@ -69,7 +78,7 @@ class Scale(_Elementwise):
 
     def __init__(self, scale: float) -> None:
         super().__init__()
-        self.scale = float(scale)
+        self.scale = check_float("scale", scale)
 
     def _leaf(self, x: Tensor) -> Tensor:
         return x * self.scale

@@ -3,9 +3,10 @@
 import torch
 from typing_extensions import Unpack
 
+from alf_lite.errors import check_bool
 from alf_lite.layers.activation import Activation
 from alf_lite.nest import Nest
-from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, uniform
+from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, NearZero
 from alf_lite.networks.containers import Pipeline
 from alf_lite.networks.heads import CategoricalPolicy, NormalPolicy, Squash, action_count
 from alf_lite.networks.options import EncoderOptions, with_options
@@ -36,7 +37,7 @@ class ActorNetwork(Pipeline):
         **options: Unpack[EncoderOptions],
     ) -> None:
         def head(part: Builder, spec: BoundedTensorSpec) -> None:
-            part.project(spec, kernel_initializer=uniform(0.003))
+            part.project(spec, kernel_initializer=NearZero())
             part.add(Squash(spec, squashing_func), spec)
 
         net = Builder(input_tensor_spec, options, FAN_IN_UNIFORM).encode()
@@ -82,6 +83,8 @@ class ActorDistributionNetwork(Pipeline):
             else:
                 part.add(NormalPolicy(part.flatten(), spec, state_dependent_std, scale_distribution), spec)
 
+        check_bool("state_dependent_std", state_dependent_std)
+        check_bool("scale_distribution", scale_distribution)
         net = Builder(input_tensor_spec, options, XAVIER_UNIFORM).encode()
         net.for_each_action(action_spec, head)
         super().__init__(net.steps, input_tensor_spec, options["name"])

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.core.graph import scratch_copy
 from alf_lite.core.layer import as_module, unbound
-from alf_lite.errors import check_int
+from alf_lite.errors import check_bool, check_float, check_int
 from alf_lite.initializers import variance_scaling_init
 from alf_lite.layers import FC, Conv2D, GetFields, Identity, NestConcat, Reshape
 from alf_lite.layers.activation import Activation
@@ -25,9 +25,22 @@ FAN_IN_UNIFORM = functools.partial(variance_scaling_init, gain=3**-0.5, distribu
 XAVIER_UNIFORM = functools.partial(variance_scaling_init, mode="fan_avg", distribution="uniform")
 
 
-def uniform(bound: float) -> Initializer:
-    """The initialiser that samples from ``U(-bound, bound)``."""
-    return functools.partial(nn.init.uniform_, a=-bound, b=bound)
+class NearZero:
+    """The default initialiser of an output layer: ``U(-bound, bound)``."""
+
+    def __init__(self, bound: float = 0.003) -> None:
+        self.bound = bound
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        return nn.init.uniform_(weight, -self.bound, self.bound)
+
+
+def widen_outputs(network: nn.Module) -> None:
+    """Give the ``NearZero`` layers weights of ordinary size. A frozen prior would otherwise be flat for good."""
+    for part in network.modules():
+        if isinstance(part, FC) and isinstance(part._kernel_initializer, NearZero):
+            part._kernel_initializer = variance_scaling_init
+            part.reset_parameters()
 
 
 class Builder:
@@ -39,9 +52,9 @@ class Builder:
         self.options: dict[str, Any] = {**DEFAULTS, **options}
         self.initializer = options.get("kernel_initializer") or initializer
         self._norms = {
-            "use_bn": self.options["use_fc_bn"],
-            "use_ln": self.options["use_fc_ln"],
-            "dropout": self.options["dropout"],
+            "use_bn": check_bool("use_fc_bn", self.options["use_fc_bn"]),
+            "use_ln": check_bool("use_fc_ln", self.options["use_fc_ln"]),
+            "dropout": check_float("dropout", self.options["dropout"], 0, 1),
         }
 
     def branch(self, spec: Nest) -> "Builder":

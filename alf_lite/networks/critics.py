@@ -6,10 +6,11 @@ from typing_extensions import Unpack
 
 from alf_lite import nest
 from alf_lite.core.layer import unbound
+from alf_lite.errors import check_bool
 from alf_lite.layers import NestConcat, OneHot
 from alf_lite.layers.affine import Initializer
 from alf_lite.nest import Nest
-from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, single_spec, uniform
+from alf_lite.networks.builder import FAN_IN_UNIFORM, XAVIER_UNIFORM, Builder, NearZero, single_spec
 from alf_lite.networks.containers import Pipeline
 from alf_lite.networks.heads import BoundedNormal, action_count
 from alf_lite.networks.options import CriticOptions, EncoderOptions, HiddenOptions, Sizes, with_options
@@ -46,7 +47,7 @@ class CriticNetwork(Pipeline):
         observation, action = _observation_and_action(net)
         net.join([observation.encode("observation_"), action.encode("action_")])
         net.hidden("joint_fc_layer_params", options["joint_fc_layer_params"])
-        net.project(output_tensor_spec, kernel_initializer=options["last_kernel_initializer"] or uniform(0.003))
+        net.project(output_tensor_spec, kernel_initializer=options["last_kernel_initializer"] or NearZero())
         super().__init__(net.steps, input_tensor_spec, options["name"])
 
 
@@ -72,7 +73,7 @@ class QNetwork(Pipeline):
     ) -> None:
         def head(part: Builder, spec: TensorSpec) -> None:
             values = TensorSpec((*spec.shape, action_count(spec)), torch.float32)
-            part.project(values, kernel_initializer=last_kernel_initializer or uniform(0.003), bias_init_value=-0.2)
+            part.project(values, kernel_initializer=last_kernel_initializer or NearZero(), bias_init_value=-0.2)
 
         net = Builder(input_tensor_spec, options).encode()
         net.for_each_action(action_spec, head)
@@ -91,7 +92,7 @@ class ValueNetwork(Pipeline):
         self, input_tensor_spec: Nest, *, output_tensor_spec: TensorSpec = _SCALAR, **options: Unpack[EncoderOptions]
     ) -> None:
         net = Builder(input_tensor_spec, options, XAVIER_UNIFORM).encode()
-        net.project(output_tensor_spec, kernel_initializer=uniform(0.03))
+        net.project(output_tensor_spec, kernel_initializer=NearZero(0.03))
         super().__init__(net.steps, input_tensor_spec, options["name"])
 
 
@@ -126,7 +127,7 @@ class DynamicsNetwork(Pipeline):
         spec = single_spec("output_tensor_spec", observation.spec if output_tensor_spec is None else output_tensor_spec)
         net.join([_as_features(observation), _as_features(action)])
         net.hidden("joint_fc_layer_params", joint_fc_layer_params)
-        if prob:
+        if check_bool("prob", prob):
             net.fc(2 * spec.numel, kernel_initializer=net.initializer)
             net.add(BoundedNormal(spec.shape), spec)
         else:

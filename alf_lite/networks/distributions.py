@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributions import Distribution, Normal, constraints
+from torch.distributions import Distribution, Normal, constraints, kl_divergence, register_kl
 
 from alf_lite._torch import write_count
 from alf_lite.kernels.context import is_eager
@@ -36,6 +36,13 @@ class SquashedNormal(Distribution):
         """The squashed mean: the usual deterministic action."""
         return self.centre + self.half_range * self.loc.tanh()
 
+    @property
+    def mean(self) -> Tensor:
+        raise NotImplementedError("a squashed Normal's mean has no formula; use mode, or average samples")
+
+    def entropy(self) -> Tensor:
+        raise NotImplementedError("a squashed Normal's entropy has no formula; estimate it with -log_prob(rsample())")
+
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "SquashedNormal":
         return SquashedNormal(self.loc.expand(batch_shape), self.scale, self.centre, self.half_range)
 
@@ -55,6 +62,13 @@ class SquashedNormal(Distribution):
             z = ((value - self.centre) / half_range).clamp(-edge, edge).atanh()
         log_slope = half_range.log() + 2 * (math.log(2) - z - F.softplus(-2 * z))
         return Normal(self.loc, self.scale, validate_args=False).log_prob(z) - log_slope
+
+
+@register_kl(SquashedNormal, SquashedNormal)
+def _squashed_kl(p: SquashedNormal, q: SquashedNormal) -> Tensor:
+    if ((p.centre != q.centre) | (p.half_range != q.half_range)).any():
+        raise ValueError("the KL divergence of two squashed Normals needs them to have the same bounds")
+    return kl_divergence(*[Normal(each.loc, each.scale, validate_args=False) for each in (p, q)])
 
 
 class _Sample:

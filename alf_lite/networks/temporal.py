@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alf_lite.core.graph import clone
 from alf_lite.core.values import map_tensors
-from alf_lite.errors import check_int
+from alf_lite.errors import check_bool, check_int
 from alf_lite.kernels.windows import windows
 from alf_lite.nest import Nest
 from alf_lite.networks.network import Network
@@ -77,7 +77,7 @@ class TemporalPool(Network):
         if mode == "avg" and spec.is_discrete:
             raise ValueError(f"mode 'avg' needs a floating-point dtype, got {spec.dtype}")
         state_spec: Nest = spec.with_leading((stack_size * window,))
-        if not sliding and window > 1:
+        if not check_bool("sliding", sliding) and window > 1:
             partial = () if mode == "skip" else spec
             state_spec = spec.with_leading((stack_size,)), partial, TensorSpec((), torch.int64)
         super().__init__(spec, state_spec, name)

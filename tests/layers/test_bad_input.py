@@ -150,6 +150,35 @@ def test_bad_constructions(build, error, phrase):
     assert_refused(build, error, phrase)
 
 
+@pytest.mark.parametrize(
+    ("cls", "args", "names"),
+    [
+        (N.CriticNetwork, [BOTH], ["use_fc_ln", "use_fc_bn"]),
+        (N.DynamicsNetwork, [BOTH], ["prob"]),
+        (N.ActorDistributionNetwork, BOTH, ["state_dependent_std", "scale_distribution"]),
+        (N.TemporalPool, [4, 2], ["sliding"]),
+        (L.Conv2D, [1, 2, 3], ["use_bias", "use_bn", "use_ln"]),
+        (L.NestSum, [], ["average"]),
+        (L.NestOuterProduct, [], ["padding"]),
+        (L.NestConcat, [], ["nest_mask"]),
+    ],
+)
+def test_a_switch_must_be_a_bool(cls, args, names):
+    for name in names:
+        for value in ("False", 0.1):
+            with pytest.raises(TypeError, match=f"{name} must be True or False, got {value!r}"):
+                cls(*args, **{name: value})
+        cls(*args, **{name: np.True_})
+
+
+@pytest.mark.parametrize(
+    ("value", "error"),
+    [(True, TypeError), ("0.1", TypeError), (-0.1, ValueError), (10, ValueError), (np.nan, ValueError)],
+)
+def test_dropout_must_be_a_probability(value, error):
+    assert_refused(lambda: N.CriticNetwork(BOTH, dropout=value), error, "dropout must be a", "from 0 to 1")
+
+
 @pytest.mark.parametrize("n", [0, -1, 1_000_001, 2.0, "3", True, None])
 def test_n_out_of_range(n):
     for call in (

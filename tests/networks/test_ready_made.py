@@ -201,6 +201,36 @@ def test_squashed_log_probabilities_keep_their_precision_under_autocast():
         assert_close(policy.log_prob(action), policy.log_prob(action.clone()), rtol=1e-4, atol=1e-4)
 
 
+def test_a_squashed_policy_has_a_kl_divergence_and_says_what_it_lacks():
+    def policy(spec, bias):
+        net = N.ActorDistributionNetwork(OBSERVATION, spec, scale_distribution=True)
+        nn.init.constant_(net[0].mean.bias, bias)
+        return net(torch.zeros(1, 4))[0]
+
+    assert D.kl_divergence(policy(ACTION, 0), policy(ACTION, 1)).item() == pytest.approx(1 / math.log(2) ** 2)
+    with pytest.raises(ValueError, match="same bounds"):
+        D.kl_divergence(policy(ACTION, 0), policy(BoundedTensorSpec((2,)), 0))
+    with pytest.raises(NotImplementedError, match="estimate it with -log_prob"):
+        policy(ACTION, 0).entropy()
+    with pytest.raises(NotImplementedError, match="use mode"):
+        _ = policy(ACTION, 0).mean
+
+
+def test_categorical_actions_that_do_not_start_at_zero_are_refused():
+    with pytest.raises(ValueError, match="start at 0"):
+        N.ActorDistributionNetwork(OBSERVATION, BoundedTensorSpec((), "int64", 1, 3))
+
+
+def test_a_cast_follows_the_network_to_another_dtype():
+    pixels = BoundedTensorSpec((4,), "uint8", 0, 255)
+    net, x = N.ValueNetwork(pixels, input_preprocessors=L.Cast()).make_parallel(3), pixels.sample((5,))
+    wanted = net(x)[0]
+    assert_close(net.double()(x)[0], wanted.double(), rtol=1e-5, atol=1e-5)
+    assert_close(member(net.to(torch.float32), 1)(x)[0], wanted[:, 1])
+    assert L.Cast("int64").double()(x).dtype == torch.int64
+    assert L.Cast("float16").to("cpu")(x).dtype == torch.float16
+
+
 def test_gradients_of_a_free_std_land_on_the_copy():
     actor = N.ActorDistributionNetwork(OBSERVATION, ACTION).make_parallel(3)
     actor(torch.randn(5, 4))
