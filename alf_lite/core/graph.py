@@ -52,8 +52,10 @@ def rebuild(
         new = tensors.get(old)
         if new is None:
             new = convert(old)
-            if deep:
-                new = nn.Parameter(new.detach(), old.requires_grad) if isinstance(old, nn.Parameter) else new.detach()
+            if deep and isinstance(old, nn.Parameter):
+                new = nn.Parameter(new.detach(), old.requires_grad)
+            elif deep:
+                new = new.detach().requires_grad_(old.requires_grad and old.is_leaf)
             tensors[old] = new
         return new
 
