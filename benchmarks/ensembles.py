@@ -1,6 +1,6 @@
 """Times one workload on every contender, after checking that they agree."""
 
-import contextlib
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks import contenders, timing
+from benchmarks import blas, contenders, peers, timing
 from benchmarks.jax_peer import JaxPeer
 from benchmarks.workloads import Workload
 
@@ -23,17 +23,18 @@ class Result:
     memory: float | None = None
     """Our peak in the last timing before the update, over that of the peer written by hand."""
 
-    def fastest_peer(self, timing: str) -> str:
-        """The fastest of the PyTorch peers."""
+    def fastest_peer(self, timing: str, good_blas: bool = False) -> str:
+        """The fastest of the PyTorch peers. Those with oneDNN switched on count only for ``good_blas``."""
         seconds = self.seconds[timing]
-        return min(seconds.keys() - {"JAX", *self.workload.interfaces}, key=seconds.__getitem__)
+        others = seconds.keys() - {"JAX", *self.workload.interfaces}
+        return min((name for name in others if good_blas or not name.endswith(blas.SUFFIX)), key=seconds.__getitem__)
 
-    def ratio(self, timing: str, peer: str | None = None, interface: str | None = None) -> float | None:
-        """How many times as fast as ``peer`` we are. The default is the fastest PyTorch peer."""
+    def ratio(self, timing: str, peer: str = "PyTorch", interface: str | None = None) -> float | None:
+        """How many times as fast as ``peer`` we are. ``"PyTorch"`` and ``"good BLAS"`` stand for the fastest."""
         seconds = self.seconds.get(timing, {})
-        if not seconds or (peer and peer not in seconds):
-            return None
-        return seconds[peer or self.fastest_peer(timing)] / seconds[interface or self.workload.interfaces[0]]
+        if seconds and peer in ("PyTorch", "good BLAS"):
+            peer = self.fastest_peer(timing, peer == "good BLAS")
+        return seconds[peer] / seconds[interface or self.workload.interfaces[0]] if peer in seconds else None
 
     def share_of_limit(self, rate: float) -> float | None:
         """The time that the products of the forward and backward passes need at ``rate``, over ours."""
@@ -58,52 +59,59 @@ def prepare(workload: Workload, device: torch.device) -> tuple[list[nn.Module], 
     return members, [part.contiguous() for part in x.split(sizes, -1)] if workload.actions else [x]
 
 
-def measure(workload: Workload, device: torch.device, rounds: int, compiled: bool) -> Result:
-    """Time ``workload``. A wrong result from any contender stops the run."""
+def measure(workload: Workload, device: torch.device, rounds: int, compiled: int, switch: bool = False) -> Result:
+    """Time ``workload``, with ``switch`` also on the peers' better BLAS. A wrong result from anyone is an error."""
     torch.compiler.reset()
     members, inputs = prepare(workload, device)
     result = Result(workload)
-    builders = contenders.peers(workload, members, inputs, compiled)
+    builders = peers.builders(workload, members, inputs, compiled)
     if workload.family.in_jax and not workload.autocast:
         builders["JAX"] = lambda: JaxPeer(workload, members, inputs)
+    builders |= {
+        name: functools.partial(contenders.ours, name, workload, members, inputs) for name in workload.interfaces
+    }
     entries: dict[str, Any] = {}
     found = {}
     for name, build in builders.items():
         if name.split(",")[0] in result.absent:
             continue
         try:
-            peer = build()
-            found[name], entries[name] = _results(peer, workload), peer
-        except ModuleNotFoundError as error:
-            result.absent[name] = f"missing ({error.name} is not installed)"
-        except RuntimeError as error:
-            result.absent[name] = "fails: " + str(error).strip().splitlines()[0].split(". ")[0][:100]
-    for name in workload.interfaces:
-        entries[name] = contenders.ours(name, workload, members, inputs)
-        found[name] = _results(entries[name], workload)
+            timing.begin_step(device)
+            entry = build()
+            found[name], entries[name] = entry.results(), entry
+        except (ModuleNotFoundError, RuntimeError) as error:
+            if name in workload.interfaces:
+                raise
+            result.absent[name] = brief(error)
+    # cuDNN's convolutions and recurrences round to TF32 by default.
+    tolerance = 0.05 if workload.autocast else 0.02 if device.type == "cuda" else 2e-3
     for name, (output, gradient) in found.items():
-        _check(f"{name} on {workload.name}", output, gradient, *found["loop"], 0.05 if workload.autocast else 2e-3)
+        _check(f"{name} on {workload.name}", output, gradient, *found["loop"], tolerance)
     for name in workload.timings:
-        calls = {who: getattr(entry, name.replace(" ", "_")) for who, entry in entries.items()}
+        calls = {who: contenders.method(entry, name) for who, entry in entries.items()}
+        rivals = [who for who in calls if who not in ("JAX", *workload.interfaces)]
+        if switch:
+            calls |= {who + blas.SUFFIX: functools.partial(blas.on_onednn, calls[who]) for who in rivals}
         result.seconds[name] = timing.race(calls, device, rounds)
-    with contextlib.suppress(KeyError):
+    if "by hand" in entries:
         pair = entries[workload.interfaces[0]], entries["by hand"]
-        method = "forward_and_backward" if len(workload.timings) > 1 else "forward"
         for weight in (*pair[0].weights, *pair[1].weights):
             weight.grad = None
-        mine, theirs = (timing.peak_memory(getattr(entry, method), device) for entry in pair)
+        name = "forward and backward" if len(workload.timings) > 1 else "forward"
+        mine, theirs = (timing.peak_memory(contenders.method(entry, name), device) for entry in pair)
         result.memory = mine / theirs
     return result
 
 
-def _results(entry: Any, workload: Workload) -> tuple[Tensor, float]:
-    if len(workload.timings) > 1:
-        return entry.results()
-    return torch.as_tensor(y if isinstance(y := entry.forward(), Tensor) else entry.jax.device_get(y).copy()), 0.0
+def brief(error: Exception) -> str:
+    """Why something did not run, in a few words."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"missing ({error.name} is not installed)"
+    return "fails: " + (str(error).strip() or repr(error)).splitlines()[0].split(". ")[0][:100]
 
 
 def _check(who: str, output: Tensor, gradient: float, wanted: Tensor, wanted_gradient: float, tolerance: float) -> None:
-    error = float((output.reshape(wanted.shape).cpu() - wanted.cpu()).abs().max() / wanted.abs().max())
+    error = float((output.reshape(wanted.shape) - wanted).abs().max() / wanted.abs().max())
     if not (error <= tolerance and math.isclose(gradient, wanted_gradient, rel_tol=tolerance)):
         raise RuntimeError(
             f"{who} disagrees with the loop: outputs by {error:.1e}; gradient sizes {gradient} and {wanted_gradient}"

@@ -67,6 +67,18 @@ class MLP(Family):
         sizes = {"fc_layer_params": self.sizes[1:-1], "last_layer_size": self.sizes[-1]}
         return networks.EncodingNetwork(TensorSpec(self.shape), **sizes, **self.options())
 
+    def bindings(self) -> list[str]:
+        """``network`` in gin."""
+        values = {
+            "input_tensor_spec": "@TensorSpec()",
+            "fc_layer_params": tuple(self.sizes[1:-1]),
+            "last_layer_size": self.sizes[-1],
+            "activation": f"@torch.nn.functional.{self.activation}",
+            "use_fc_ln": self.norm,
+        }
+        first = ["ensemble.network = @EncodingNetwork()", f"TensorSpec.shape = {self.shape}"]
+        return first + [f"EncodingNetwork.{name} = {value}" for name, value in values.items()]
+
     def by_hand(self, weights: Sequence[Tensor], h: Tensor) -> Tensor:
         h = h.expand(len(weights[0]), *h.shape[-2:])
         for i in range(0, len(weights) - 2, 4 if self.norm else 2):
@@ -219,12 +231,21 @@ class Recurrence(Family):
         new = xp.tanh(x_n + xp.sigmoid(x_r + h_r) * h_n)
         return new + xp.sigmoid(x_z + h_z) * (h - new), c
 
+    def fused_step(self, xp: Any, projected: Tensor, recurrent: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        """``step`` by the operator behind ``nn.LSTMCell`` or ``nn.GRUCell`` on CUDA."""
+        gates = projected.flatten(0, 1), recurrent.flatten(0, 1)
+        if self.kind == "GRU":
+            return torch.ops.aten._thnn_fused_gru_cell(*gates, h.flatten(0, 1))[0].view_as(h), c
+        biases = [h.new_empty(gates[0].shape[1])] * 2 if h.is_meta else []  # its meta form needs some
+        new = torch.ops.aten._thnn_fused_lstm_cell(*gates, c.flatten(0, 1), *biases)
+        return new[0].view_as(h), new[1].view_as(c)
+
     def by_hand(self, weights: Sequence[Tensor], x: Tensor, step: Any = None) -> Tensor:
         w_ih, w_hh, b_ih, b_hh = weights
         projected = torch.baddbmm(b_ih, x.flatten(0, 1).expand(len(w_ih), -1, -1), w_ih).unflatten(1, x.shape[:2])
         h = c = x.new_zeros(len(w_ih), x.shape[1], self.hidden)
         outputs = []
-        for now in projected.unbind(1):
+        for now in projected.transpose(0, 1).contiguous() if step == self.fused_step else projected.unbind(1):
             h, c = (step or self.step)(torch, now, torch.baddbmm(b_hh, h, w_hh), h, c)
             outputs.append(h)
         return torch.stack(outputs, 1)
@@ -242,44 +263,3 @@ class Recurrence(Family):
     def products(self) -> tuple[int, int]:
         gates = (4 if self.kind == "LSTM" else 3) * self.hidden
         return gates * (self.inputs + self.hidden), gates * self.inputs
-
-
-@dataclass
-class Transformer(Family):
-    """A user's module: two encoder layers on a short sequence, then a value."""
-
-    shape: tuple[int, ...]
-    heads: int = 4
-
-    def member(self) -> nn.Module:
-        return _Encoder(self.shape[1], self.heads)
-
-    def products(self) -> tuple[int, int]:
-        length, width = self.shape
-        return 2 * length * width * (8 * width + 2 * length), 0
-
-
-class _Encoder(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, heads, 2 * width, dropout=0.0, batch_first=True) for _ in range(2)
-        )
-        self.value = nn.Linear(width, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        for block in self.blocks:
-            x = block(x)
-        return self.value(x.mean(1))
-
-
-class HandWrittenMLP(nn.Module):
-    """A critic as people write it."""
-
-    def __init__(self, sizes: Sequence[int]) -> None:
-        super().__init__()
-        self.fc1, self.fc2, self.fc3 = (nn.Linear(a, b) for a, b in itertools.pairwise(sizes))
-
-    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
-        x = torch.cat([observation, action], 1)
-        return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x)))))

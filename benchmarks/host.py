@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import contenders, fused_cells, timing
+from benchmarks import contenders, fused_cells, peers, timing
 from benchmarks.ensembles import prepare
 from benchmarks.families import MLP, Recurrence
 from benchmarks.workloads import TIMINGS, Workload
@@ -31,7 +31,7 @@ _FREE = {"detach", "_unsafe_view", "empty", "empty_like", "new_empty", "empty_st
 
 
 class OperatorCounter(TorchDispatchMode):
-    """Counts the operators that would launch work on a device. Views and allocations launch none."""
+    """Counts the operators that compute on a device. Views, allocations and uploads do not."""
 
     count = 0
 
@@ -39,26 +39,27 @@ class OperatorCounter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         tensors = torch.utils._pytree.tree_leaves([args, result])
         on_device = any(isinstance(t, torch.Tensor) and t.is_meta for t in tensors)
-        self.count += on_device and not func.is_view and func.overloadpacket.__name__ not in _FREE
+        uploads = func is torch.ops.aten._to_copy.default and args[0].is_cpu
+        self.count += on_device and not uploads and not func.is_view and func.overloadpacket.__name__ not in _FREE
         return result
 
 
-def measure(rounds: int) -> Iterator[list[str]]:
-    """A row for each contender. Figures are for forward / forward and backward / update."""
+def measure(device: torch.device, rounds: int) -> Iterator[list[str]]:
+    """A row for each contender, whatever ``device`` is. Figures are for forward / forward and backward / update."""
+    cpu, meta = torch.device("cpu"), torch.device("meta")
     for workload, pairs in _ROWS:
-        entries = _contenders(workload, pairs, torch.device("cpu"))
+        entries = _contenders(workload, pairs, cpu)
         seconds = [
-            timing.race({who: entry.method(name) for who, entry in entries.items()}, torch.device("cpu"), rounds)
+            timing.race({who: contenders.method(entry, name) for who, entry in entries.items()}, cpu, rounds)
             for name in TIMINGS
         ]
-        on_meta = _contenders(dataclasses.replace(workload, dtype=torch.float32), pairs, torch.device("meta"))
-        for who in entries:
+        for who, entry in _contenders(dataclasses.replace(workload, dtype=torch.float32), pairs, meta).items():
             peer = pairs.get(who)
             yield [
                 workload.name,
                 f"alf_lite, {who}" if peer else who,
-                " / ".join(_operators(on_meta[who].method(name)) for name in TIMINGS),
-                " / ".join(f"{1e6 * each[who]:.0f}" for each in seconds),
+                " / ".join(_operators(contenders.method(entry, name)) for name in TIMINGS),
+                " / ".join(f"{1e6 * each[who]:.0f}" for each in seconds) if who in entries else "-",
                 peer or "",
                 " / ".join(f"{each[who] / each[peer]:.2f}" for each in seconds) if peer else "",
             ]
@@ -66,10 +67,9 @@ def measure(rounds: int) -> Iterator[list[str]]:
 
 def _contenders(workload: Workload, pairs: dict[str, str], device: torch.device) -> dict[str, contenders.Contender]:
     members, inputs = prepare(workload, device)
-    peers, found = contenders.peers(workload, members, inputs, compiled=False), {}
-    for interface, peer in pairs.items():
-        found[peer], found[interface] = peers[peer](), contenders.ours(interface, workload, members, inputs)
-    return found
+    builders = peers.builders(workload, members, inputs, 0)
+    found = {name: build() for name, build in builders.items() if name.split(",")[0] in pairs.values()}
+    return found | {interface: contenders.ours(interface, workload, members, inputs) for interface in pairs}
 
 
 def _operators(call: Callable[[], Any]) -> str:

@@ -1,13 +1,15 @@
 """The peer outside PyTorch: ``jit(vmap(...))`` in JAX, with the whole update as one compiled function."""
 
 import importlib
+import os
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.contenders import RATE, TAU, Inputs, stacked_weights
-from benchmarks.families import Convolutions
+from benchmarks.contenders import RATE, TAU, Inputs, stacked
+from benchmarks.families import Convolutions, Recurrence
 from benchmarks.workloads import Workload
 
 
@@ -15,17 +17,21 @@ class JaxPeer:
     """Has the methods of a ``Contender``."""
 
     def __init__(self, workload: Workload, members: list[nn.Module], inputs: Inputs) -> None:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of the GPU's memory
         self.jax = jax = importlib.import_module("jax")
         self.workload, self.on_cpu = workload, inputs[0].is_cpu
+        # JAX would round every product to TF32 on a GPU. torch does so only inside cuDNN.
+        rounds = not self.on_cpu and isinstance(workload.family, (Convolutions, Recurrence))
+        self.precision = "tensorfloat32" if rounds and torch.backends.cudnn.allow_tf32 else "float32"
         device = jax.devices("gpu" if inputs[0].is_cuda else "cpu")[0]
 
         def convert(tensor: Tensor) -> Any:
             return jax.device_put(tensor.cpu().numpy().copy(), device)
 
-        weights = [convert(weight) for weight in workload.family.arrange(stacked_weights(members))]
+        weights = [convert(weight) for weight in workload.family.arrange(stacked(members))]
         count = sum(parameter.requires_grad for parameter in members[0].parameters())  # a prior's weights come last
         self.weights, self.frozen, self.inputs = weights[:count], weights[count:], [convert(x) for x in inputs]
-        moments = [[weight * 0 for weight in self.weights] for _ in range(2)]
+        moments = [[convert(torch.zeros(weight.shape)) for weight in self.weights] for _ in range(2)]
         self.state = [weight.copy() for weight in self.weights], *moments, convert(torch.zeros(()))
         self._forward, self._gradient = jax.jit(self._apply), jax.jit(jax.grad(self._loss))
         self._update = jax.jit(self._step, donate_argnums=(0, 1))
@@ -37,22 +43,24 @@ class JaxPeer:
         return self.jax.block_until_ready(self._gradient(self.weights, self.frozen, self.inputs, 0.0))
 
     def update(self) -> None:
-        some = torch.randperm(self.workload.n)[: self.workload.targets].numpy()
+        some = np.array(self.workload.draw_targets() or [], np.int32)
         new = self._update(self.weights, self.state, self.frozen, self.inputs, some)
         self.weights, self.state = self.jax.block_until_ready(new)
 
     def results(self) -> tuple[Tensor, float]:
-        size = sum(float((grad**2).sum()) for grad in self.forward_and_backward()) ** 0.5
+        grads = self.forward_and_backward() if len(self.workload.timings) > 1 else []
+        size = sum(float(np.square(grad, dtype=np.float64).sum()) for grad in self.jax.device_get(grads)) ** 0.5
         return torch.tensor(self.jax.device_get(self.forward())), size
 
     def _apply(self, weights: list[Any], inputs: list[Any]) -> Any:
         x = self.jax.numpy.concatenate(inputs, -1)
-        shared = x.ndim == 1 + bool(self.workload.family.steps) + len(self.workload.family.shape)
         one = self.workload.family.in_jax
         if isinstance(self.workload.family, Convolutions) and self.on_cpu:
             # There XLA's backward pass of the grouped convolution that vmap makes is up to 100 times slower.
             return self.jax.numpy.stack([one(self.jax, own, x) for own in zip(*weights, strict=True)])
-        return self.jax.vmap(lambda own, x: one(self.jax, own, x), (0, None if shared else 0))(weights, x)
+        with self.jax.default_matmul_precision(self.precision):
+            axes = 0, None if self.workload.is_shared(x) else 0
+            return self.jax.vmap(lambda own, x: one(self.jax, own, x), axes)(weights, x)
 
     def _loss(self, weights: list[Any], frozen: list[Any], inputs: list[Any], goal: Any) -> Any:
         if not self.workload.diversity:

@@ -11,15 +11,16 @@ import torch
 import alf_lite
 from benchmarks import contenders, timing
 from benchmarks.ensembles import prepare
-from benchmarks.workloads import NAMED
+from benchmarks.workloads import NAMED, Workload
 
+HEADER = ["Operation", "Compared with", "Cost"]
 Row = tuple[str, str, float]
 """What was measured, what it is compared with, and the first over the second."""
 
 _BY_NAME = {workload.name: workload for workload in NAMED}
 
 
-def measure(device: torch.device, rounds: int) -> Iterator[Row]:
+def measure(device: torch.device, rounds: int) -> Iterator[list[str]]:
     """Every row of the table of operations."""
 
     def cost(what: str, call: Callable[[], Any], against: str, other: Callable[[], Any]) -> Row:
@@ -27,7 +28,7 @@ def measure(device: torch.device, rounds: int) -> Iterator[Row]:
         return what, against, seconds["ours"] / seconds["other"]
 
     for part in (_subsets, _training, _construction, _plain, _growth):
-        yield from part(device, cost)
+        yield from ([what, against, f"{ratio:.2f}"] for what, against, ratio in part(device, cost))
 
 
 def _subsets(device: torch.device, cost: Any) -> list[Row]:
@@ -88,12 +89,16 @@ def _plain(device: torch.device, cost: Any) -> Iterator[Row]:
 
 
 def _growth(device: torch.device, cost: Any) -> Iterator[Row]:
-    def step(**changes: int) -> Callable[[], Any]:
-        workload = dataclasses.replace(_BY_NAME["REDQ"], **changes)
+    def step(workload: Workload) -> Callable[[], Any]:
         return contenders.ours("network", workload, *prepare(workload, device)).forward_and_backward
 
-    for what, changes in (("n", {"n": 100}), ("the batch", {"batch": 2560})):
-        large, usual = step(**changes), step()
+    redq, lstm = _BY_NAME["REDQ"], _BY_NAME["LSTM 16-32"]
+    for workload, what, changes in (
+        (redq, "n", {"n": 100}),
+        (redq, "the batch", {"batch": 2560}),
+        (lstm, "the sequence", {"family": dataclasses.replace(lstm.family, steps=320)}),
+    ):
+        large, usual = step(dataclasses.replace(workload, **changes)), step(workload)
         peaks = [timing.peak_memory(call, device) for call in (large, usual)]
-        yield cost(f"REDQ forward and backward at ten times {what}", large, "the usual size", usual)
+        yield cost(f"{workload.name} forward and backward at ten times {what}", large, "the usual size", usual)
         yield f"Its peak memory at ten times {what}", "the usual size", peaks[0] / peaks[1]

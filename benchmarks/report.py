@@ -1,12 +1,61 @@
 """The results as Markdown tables and as a chart."""
 
 import importlib
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from benchmarks import blas
 from benchmarks.ensembles import Result
 from benchmarks.workloads import TIMINGS
+
+_PEERS = ("PyTorch", "good BLAS", "JAX")
+HEADER = [
+    "Workload",
+    "Against PyTorch",
+    "On a good BLAS",
+    "Against JAX",
+    "Our ms",
+    "Fastest peer",
+    "Of limit",
+    "Memory",
+]
+
+
+class Page:
+    """A Markdown file in which each part lies between ``<!-- name -->`` and ``<!-- end -->``."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+
+    def put(self, name: str, text: str) -> str:
+        """Replace that part, if there is a file, and return ``text``."""
+        if self.path:
+            part = re.compile(f"<!-- {name} -->.*?<!-- end -->", re.DOTALL)
+            new = part.sub(lambda _: f"<!-- {name} -->\n\n{text}\n\n<!-- end -->", self.path.read_text("utf-8"))
+            self.path.write_text(new, "utf-8")
+        return text
+
+
+def processor(device: torch.device) -> str:
+    """What the benchmark runs on."""
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    name, instructions = torch.cpu.get_capabilities().get("cpu_name"), torch.backends.cpu.get_cpu_capability()
+    return f"{name}, {instructions}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def machine(device: torch.device, rates: dict[str, float], seed: int) -> str:
+    """The lines that head a run."""
+    found = "; ".join(f"{name} {2 * rate / 1e9:.0f}" for name, rate in rates.items())
+    switch = "The peers also ran with their products on oneDNN."
+    if not blas.switch_helps(rates):
+        switch = "No switch gives the peers a better BLAS here, so the good-BLAS column repeats the one before it."
+    return f"{processor(device)}. Seed of the unseen shapes: {seed}.\nGFLOP/s on a large product: {found}.\n{switch}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -17,38 +66,49 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
+def row(result: Result, rate: float) -> list[str]:
+    """The cells of one workload."""
+    main = TIMINGS[1] if TIMINGS[1] in result.seconds else TIMINGS[0]
+    share = result.share_of_limit(rate)
+    return [
+        result.workload.name,
+        *(_ratios([result], peer) for peer in _PEERS),
+        f"{1e3 * result.seconds[main][result.workload.interfaces[0]]:.3g}",
+        result.fastest_peer(main),
+        "-" if share is None else f"{share:.0%}",
+        "-" if result.memory is None else f"{result.memory:.2f}",
+    ]
+
+
 def workloads(results: Sequence[Result], rate: float) -> str:
     """A row for each workload, and the geometric mean of each group."""
     rows = []
     for group in dict.fromkeys(result.workload.group for result in results):
         inside = [result for result in results if result.workload.group == group]
-        for result in inside:
-            main = TIMINGS[1] if TIMINGS[1] in result.seconds else TIMINGS[0]
-            share = result.share_of_limit(rate)
-            rows.append(
-                [
-                    result.workload.name,
-                    *(_ratios([result], peer) for peer in (None, "JAX")),
-                    f"{1e3 * result.seconds[main][result.workload.interfaces[0]]:.3g}",
-                    result.fastest_peer(main),
-                    "-" if share is None else f"{share:.0%}",
-                    "-" if result.memory is None else f"{result.memory:.2f}",
-                ]
-            )
+        rows += [row(result, rate) for result in inside]
         if len(inside) > 1 and group != "other":
-            rows.append([f"**Mean, {group}**", *(f"**{_ratios(inside, peer)}**" for peer in (None, "JAX")), *[""] * 4])
-    return table(["Workload", "Against PyTorch", "Against JAX", "Our ms", "Fastest peer", "Of limit", "Memory"], rows)
+            rows.append([f"**Mean, {group}**", *(f"**{_ratios(inside, peer)}**" for peer in _PEERS), *[""] * 4])
+    return table(HEADER, rows)
 
 
 def interfaces(results: Sequence[Result]) -> str:
-    """A row for each way of calling a workload, where that is not only its network."""
+    """A row for each way of calling a workload, where that is not only its network. Unseen shapes share rows."""
+    found: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        workload = result.workload
+        name = f"Unseen, {type(workload.family).__name__}" if workload.group == "unseen" else workload.name
+        for interface in workload.interfaces if workload.interfaces != ("network",) else ():
+            found.setdefault((name, interface), []).append(result)
     rows = [
-        [result.workload.name, name, *(_ratios([result], peer, name) for peer in (None, "vmap"))]
-        for result in results
-        for name in result.workload.interfaces
-        if result.workload.interfaces != ("network",)
+        [
+            name,
+            interface,
+            *(_ratios(same, peer, interface) for peer in ("PyTorch", "vmap")),
+            _ratios(same, "PyTorch", interface, min) if len(same) > 1 else "",
+        ]
+        for (name, interface), same in found.items()
     ]
-    return table(["Workload", "Interface", "Against PyTorch", "Against vmap"], rows)
+    return table(["Workload", "Interface", "Against PyTorch", "Against vmap", "Worst against PyTorch"], rows)
 
 
 def every_time(result: Result) -> str:
@@ -72,9 +132,9 @@ def chart(results: Sequence[Result], path: Path, title: str) -> None:
     shown = [r for r in results if r.workload.group != "unseen" and TIMINGS[1] in r.seconds][::-1]
     figure = importlib.import_module("matplotlib.figure").Figure((8, 1.2 + 0.33 * len(shown)), layout="constrained")
     plot = figure.subplots()
-    for peer, shift, colour in ((None, 0.2, "#1f5fa8"), ("JAX", -0.2, "#b9c6d6")):
+    for peer, shift, colour in (("PyTorch", 0.2, "#1f5fa8"), ("JAX", -0.2, "#b9c6d6")):
         bars = {i + shift: ratio for i, result in enumerate(shown) if (ratio := result.ratio(TIMINGS[1], peer))}
-        label = f"against {peer or 'the fastest PyTorch peer'}"
+        label = "against JAX" if peer == "JAX" else "against the fastest PyTorch peer"
         drawn = plot.barh(list(bars), list(bars.values()), 0.4, color=colour, label=label)
         plot.bar_label(drawn, fmt="%.1fx", padding=2, fontsize=8)
     plot.axvline(1, color="black", linewidth=0.8)
@@ -85,7 +145,9 @@ def chart(results: Sequence[Result], path: Path, title: str) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _ratios(results: Sequence[Result], peer: str | None, interface: str | None = None) -> str:
-    """The three timings as ``a / b / c``, each a geometric mean over ``results``."""
+def _ratios(
+    results: Sequence[Result], peer: str, interface: str | None = None, merge: Any = statistics.geometric_mean
+) -> str:
+    """The three timings as ``a / b / c``, each merged over ``results``."""
     found = [[ratio for r in results if (ratio := r.ratio(timing, peer, interface))] for timing in TIMINGS]
-    return " / ".join(f"{statistics.geometric_mean(ratios):.2f}" if ratios else "-" for ratios in found)
+    return " / ".join(f"{merge(ratios):.2f}" if ratios else "-" for ratios in found)

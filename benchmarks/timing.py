@@ -1,4 +1,4 @@
-"""Clocks and scales: interleaved timing, the machine's matmul rate, and peak memory."""
+"""Clocks and scales: interleaved timing, and peak memory."""
 
 import itertools
 import os
@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-from alf_lite.kernels import cpu
-
 # Each turn lasts long enough for caches to fill, and for the last contender's threads to stop spinning.
-_TURN = 0.03
+_TURN = 0.025
 
 
 def race(calls: dict[str, Callable[[], Any]], device: torch.device, rounds: int) -> dict[str, float]:
@@ -23,7 +21,7 @@ def race(calls: dict[str, Callable[[], Any]], device: torch.device, rounds: int)
     for turn in range(rounds):
         # A new order each time, so that nobody always runs while JAX's threads are still clearing up.
         for name, call in random.Random(turn).sample(list(calls.items()), len(calls)):
-            if turn >= 3 and sum(samples[name]) > rounds * 5 * _TURN:  # slow calls are steady, and need fewer
+            if turn >= 2 and sum(samples[name]) > rounds * 4 * _TURN:  # slow calls are steady, and need fewer
                 continue
             spent = 0.0
             while spent < _TURN:
@@ -32,12 +30,10 @@ def race(calls: dict[str, Callable[[], Any]], device: torch.device, rounds: int)
     return {name: sorted(values)[len(values) // 10] for name, values in samples.items()}
 
 
-def matmul_rate(device: torch.device) -> float:
-    """The most float32 multiplications a second that any product reaches here."""
-    size = 512 if device.type == "cpu" else 4096
-    a, b = torch.randn(2, 8, size, size, device=device)
-    calls = {"torch": lambda: torch.bmm(a, b)} | ({"ours": lambda: cpu.matmul(a, b)} if a.is_cpu else {})
-    return 8 * size**3 / min(race(calls, device, 15).values())
+def begin_step(device: torch.device) -> None:
+    """Tell ``torch.compile``'s CUDA graphs that the last call's outputs are no longer needed."""
+    if device.type == "cuda":
+        torch.compiler.cudagraph_mark_step_begin()
 
 
 def peak_memory(call: Callable[[], Any], device: torch.device) -> int:
@@ -55,8 +51,7 @@ def peak_memory(call: Callable[[], Any], device: torch.device) -> int:
 
 
 def _seconds(call: Callable[[], Any], device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.compiler.cudagraph_mark_step_begin()
+    begin_step(device)
     start = time.perf_counter()
     call()
     if device.type == "cuda":

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.families import MLP, Convolutions, Family, FrameStack, MLPWithPrior, Recurrence, Transformer
+from benchmarks.families import MLP, Convolutions, Family, FrameStack, MLPWithPrior, Recurrence
+from benchmarks.modules import CrossQ, Residual, Transformer
 
 TIMINGS = ("forward", "forward and backward", "update")
 
@@ -31,9 +32,18 @@ class Workload:
     timings: tuple[str, ...] = TIMINGS
     dtype: torch.dtype = torch.float32
 
+    def draw_targets(self) -> list[int] | None:
+        """The members of one target pass, or None for all."""
+        return random.sample(range(self.n), self.targets) if self.targets else None
+
+    def is_shared(self, x: torch.Tensor) -> bool:
+        """Whether ``x`` has no member axis."""
+        return x.ndim == 1 + bool(self.family.steps) + len(self.family.shape)
+
 
 _CRITIC, _DEEP = MLP((23, 256, 256, 1)), MLP((23, 256, 256, 256, 1))
 _PETS = MLP((23, 200, 200, 200, 200, 36), "silu")
+_SMALL_IMAGES = Convolutions((4, 10, 10), [(16, 3, 1), (16, 3, 1)])
 _EVERY_WAY = ("layers", "gin", "nn.Sequential", "hand-written", "compiled")
 
 NAMED = [
@@ -49,14 +59,17 @@ NAMED = [
     Workload("SAC", "small", 2, 256, _CRITIC, ("network", *_EVERY_WAY), actions=6),
     Workload("Bootstrapped DQN", "small", 20, 128, MLPWithPrior((50, 50, 50, 3))),
     Workload("Population", "small", 256, 32, MLP((23, 64, 64, 1)), shared=False),
-    Workload("Atari encoder", "convolutions", 5, 32, Convolutions((4, 84, 84), [(32, 8, 4), (64, 4, 2), (64, 3, 1)])),
-    Workload("Small images", "convolutions", 20, 32, Convolutions((4, 10, 10), [(16, 3, 1), (16, 3, 1)])),
-    Workload("LSTM 64-128", "recurrent", 8, 64, Recurrence("LSTM", 64, 128)),
+    Workload("Atari encoder", "large images", 5, 32, Convolutions((4, 84, 84), [(32, 8, 4), (64, 4, 2), (64, 3, 1)])),
+    Workload("Small images", "small images", 20, 32, _SMALL_IMAGES, ("network", "nn.Sequential")),
+    Workload("LSTM 64-128", "recurrent", 8, 64, Recurrence("LSTM", 64, 128), ("network", "module")),
     Workload("LSTM 16-32", "recurrent", 32, 16, Recurrence("LSTM", 16, 32)),
     Workload("GRU 64-128", "recurrent", 8, 64, Recurrence("GRU", 64, 128)),
-    Workload("GRU 16-32", "recurrent", 32, 16, Recurrence("GRU", 16, 32)),
+    Workload("GRU 16-32", "recurrent", 32, 16, Recurrence("GRU", 16, 32), ("network", "module")),
     Workload("TemporalPool stack", "recurrent", 8, 64, FrameStack((64, 128, 128, 6))),
     Workload("Transformer", "user's module", 10, 256, Transformer((8, 64)), ("module",)),
+    Workload("CrossQ, 2 x 1024", "user's module", 2, 512, CrossQ((23, 1024, 1024, 1)), ("module",)),
+    Workload("CrossQ, 10 x 256", "user's module", 10, 512, CrossQ((23, 256, 256, 1)), ("module",)),
+    Workload("Normalised residual MLP", "user's module", 10, 256, Residual(23, 128, 2), ("module",)),
     Workload("EDAC", "other", 50, 256, _DEEP, actions=6, diversity=True, timings=TIMINGS[1:]),
     Workload("REDQ, bfloat16", "other", 10, 256, _CRITIC, actions=6, targets=2, autocast=True),
     Workload("One layer", "other", 10, 256, MLP((256, 256)), ("layers",), shared=False),
@@ -88,5 +101,8 @@ def unseen(seed: int, count: int) -> list[Workload]:
             family = MLP(sizes, draw.choice(["relu", "relu", "silu", "mish"]), draw.random() < 0.3)
             text = "-".join(map(str, sizes)) + f" {family.activation}" + ", norm" * family.norm
         shared = i % 6 > 3 or draw.random() < 0.5
-        found.append(Workload(f"{n} x {text}, batch {batch}", "unseen", n, batch, family, shared=shared))
+        ways = {4: ("nn.Sequential",), 5: ("module",)}.get(i % 6, _EVERY_WAY)
+        found.append(
+            Workload(f"{n} x {text}, batch {batch}", "unseen", n, batch, family, ("network", *ways), shared=shared)
+        )
     return found
