@@ -27,6 +27,33 @@ def write_count(tensor: torch.Tensor) -> int | None:
 
 # ---- Kernels ----
 
+
+def constant_when_compiled(function: Callable[[str], bool]) -> Callable[[str], bool]:
+    """``torch.compiler.assume_constant_result``, which would take a second to import the compiler."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+# Whether this backward pass needs a node. Without it, gradients that nobody asked for are worked out too.
+will_engine_execute_node = find("_C._will_engine_execute_node")
+# Tells a gradient of ``is_grads_batched=True``, which has no memory of its own.
+is_legacy_batchedtensor = find("_C._functorch.is_legacy_batchedtensor")
+# Whether torch.func is at work.
+are_functorch_transforms_active = find("_C._are_functorch_transforms_active")
+# What stands for a tensor while torch.compile traces.
+TRACED_TENSORS = (find("_subclasses.fake_tensor.FakeTensor"), find("_subclasses.functional_tensor.FunctionalTensor"))
+
+
+def is_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on, which no public function tells without a tensor."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def is_exporting() -> bool:
+    """In torch 2.11 the public function is also true under torch.compile; the flag behind it is not."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 # The gates of nn.LSTMCell and nn.GRUCell on CUDA, as one operator. The public cells take one member's weights.
 _FUSED_CELLS = {kind: find(f"ops.aten._thnn_fused_{kind}_cell.default") for kind in ("lstm", "gru")}
 _has_kernel = find("_C._dispatch_has_kernel_for_dispatch_key")

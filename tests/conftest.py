@@ -2,7 +2,7 @@ import gin
 import pytest
 import torch
 
-from alf_lite.kernels import cpu, layout, linear, linear_cpu
+from alf_lite.kernels import layout, linear
 
 
 @pytest.fixture(autouse=True)
@@ -14,9 +14,6 @@ def fresh_state():
 
 @pytest.fixture
 def tuned(monkeypatch):
-    """Sends even the smallest float32 input down the tuned CPU paths, in several tiles."""
-    monkeypatch.setattr(linear, "MIN_PRODUCTS", 0)
-    monkeypatch.setattr(linear_cpu, "TILE", 64)
+    """Sends even the smallest float32 input down the paths that are tuned for the CPU."""
+    monkeypatch.setattr(linear, "MIN_PLAIN_ROWS", 0)
     monkeypatch.setattr(layout, "MIN_ELEMENTS", 1)
-    monkeypatch.setattr(cpu, "MIN_PRODUCTS", 0)
-    monkeypatch.setattr(cpu, "MIN_SIDE", 1)

@@ -17,7 +17,7 @@ def test_the_table_of_a_network():
         ("2", "FC", "[B, 3, 1]", 603),
         ("3", "Reshape", "[B, 3]", 0),
     ]
-    assert table.rows[2].runs.startswith("kernel: linear (tuned")
+    assert table.rows[2].runs.startswith("kernel: linear (compiled")
     assert str(table).splitlines()[-1] == "4,803 parameters, 4,803 trainable; ensemble of 3"
     assert repr(table) == str(table)
 

@@ -4,28 +4,25 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
+from alf_lite import _torch
 from alf_lite.errors import InputError
 
 # Slicing and expanding cost more than they save on fewer elements than this.
 _WORTH_SHARING = 4096
-# Other subclasses, such as a DTensor, may not have the operators that the tuned paths use.
-_ORDINARY, _TRACED = (Tensor, nn.Parameter), (FakeTensor, FunctionalTensor)
+# Other subclasses, such as a DTensor, may have no memory for a compiled kernel to read.
+_ORDINARY = (Tensor, nn.Parameter)
 
 
 def is_recording() -> bool:
     """Whether the operators are being saved for use elsewhere, so must be stock ones and fit any batch."""
-    # In torch 2.11 is_exporting() is also true under torch.compile; the flag behind it is not.
-    exporting = torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-    return exporting or torch.jit.is_tracing()
+    return _torch.is_exporting() or torch.jit.is_tracing()
 
 
 def is_transformed() -> bool:
     """Whether a ``torch.func`` transform or forward-mode differentiation is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    active = _torch.are_functorch_transforms_active
+    return active is None or active() or _torch.is_forward_mode()
 
 
 def is_eager() -> bool:
@@ -34,11 +31,13 @@ def is_eager() -> bool:
 
 
 def is_tunable(*tensors: Tensor) -> bool:
-    """Whether these tensors may take the paths that are tuned for float32 on the CPU."""
+    """Whether these tensors are of a kind that the compiled kernels take: ordinary float32 on the CPU."""
     for tensor in tensors:
-        if tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        if tensor.dtype is not torch.float32 or not tensor.is_cpu or tensor.layout is not torch.strided:
             return False
-        if type(tensor) not in _ORDINARY and not (type(tensor) in _TRACED and torch.compiler.is_compiling()):
+        if type(tensor) not in _ORDINARY and not (
+            type(tensor) in _torch.TRACED_TENSORS and torch.compiler.is_compiling()
+        ):
             return False
     return not (torch.is_autocast_enabled("cpu") or is_recording() or is_transformed())
 

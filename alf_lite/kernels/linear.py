@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from alf_lite.errors import InputError
-from alf_lite.kernels import cpu, linear_cpu, routine
+from alf_lite.kernels import routine
 from alf_lite.kernels.activations import activate
-from alf_lite.kernels.context import check_features, is_recording, is_tunable, with_contiguous_grad
+from alf_lite.kernels.context import check_features, is_eager, is_recording, is_tunable, with_contiguous_grad
+from alf_lite.kernels.cpu import loading, mlp
+from alf_lite.kernels.cpu.mlp_plan import LAYER_NORM, NO_NORM, RMS_NORM, parse
 from alf_lite.kernels.norms import neutral, scale_and_shift
 
 
@@ -29,7 +31,9 @@ class Block(NamedTuple):
     """Whether the norm is RMS norm, and not layer norm."""
 
 
-MIN_PRODUCTS = 4_000_000
+# A plain module compiles nothing for fewer rows. Networks try themselves on a row or two as they are built, and
+# most are then moved to a GPU.
+MIN_PLAIN_ROWS = 8
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,20 +54,37 @@ def prepare(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     """
     n = blocks[0][0].shape[:-2]
     _check(x, blocks, n)
-    if _pays(x, blocks):
-        return partial(_tuned if n else _tuned_plain, blocks)
-    return _portable(x, blocks)
+    if (fused := _fused("all", x, blocks)) is None:
+        return _portable(x, blocks)
+    return fused if x.ndim == 2 + len(n) else partial(_flattened if n else _flattened_plain, fused)
 
 
 def prepare_members(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor, Tensor], Tensor]:
     """As ``prepare``, for ``[B, m, ..., d]`` and the int64 indices ``[m]`` of the members that take it."""
     _check(x, blocks, x.shape[1:2] or (1,))
-    return lambda x, index: chain(x, _gathered(blocks, index))
+    if (fused := _fused("members", x, blocks)) is None:
+        return lambda x, index: chain(x, _gathered(blocks, index))
+    return fused if x.ndim == 3 else lambda x, index: _flattened(partial(fused, index=index), x)
 
 
 def routed(x: Tensor, index: Tensor, blocks: Sequence[Block]) -> Tensor | None:
     """Row ``b`` of ``[B, ..., d]`` through member ``index[b]``, or None if no compiled kernel applies."""
-    return None
+    n, width = blocks[0][0].shape[0], blocks[0][0].shape[-1]
+    if not is_eager() or x.ndim < 2 or (fused := _fused("rows", x, blocks)) is None:
+        return None
+    check_features(x, (width,), 1)
+    order = index.argsort(stable=True)
+    counts = index.bincount(minlength=n) * x.shape[1:-1].numel()
+    y = _flattened_plain(partial(fused, index=counts), x.index_select(0, order))
+    return y.index_select(0, order.argsort())
+
+
+def back_end(weight: Tensor) -> str:
+    """What runs a layer with this weight, for ``summary``."""
+    if not is_tunable(weight):
+        return "portable"
+    reason = loading.obstacle(mlp.KERNELS)
+    return f"compiled, {loading.INSTRUCTIONS}" if reason is None else f"portable: {reason}"
 
 
 def _check(x: Tensor, blocks: Sequence[Block], members: Sequence[int]) -> None:
@@ -84,6 +105,9 @@ def _gathered(blocks: Sequence[Block], index: Tensor) -> list[Block]:
     return [Block._make([t.index_select(0, index) if isinstance(t, Tensor) else t for t in block]) for block in blocks]
 
 
+# ---- The portable form ----
+
+
 def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     if blocks[0][0].ndim == 2:
         return partial(_plain, blocks)
@@ -97,6 +121,11 @@ def _flattened(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Run on ``[B, n, ..., d]`` what takes ``[rows, n, d]``."""
     y = run(x.transpose(0, 1).flatten(1, -2).transpose(0, 1))
     return y.transpose(0, 1).unflatten(1, (x.shape[0], *x.shape[2:-1])).transpose(0, 1)
+
+
+def _flattened_plain(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    y = run(x.reshape(-1, x.shape[-1]))
+    return y.view(*x.shape[:-1], y.shape[-1])
 
 
 def _by_column(blocks: Sequence[Block], x: Tensor) -> Tensor:
@@ -146,37 +175,86 @@ def _finish(h: Tensor, block: Block) -> Tensor:
     return h.relu_() if activation == "relu" and not rms else activate(activation, h)
 
 
-def back_end(weight: Tensor) -> str:
-    """How large batches run through a layer with this weight, for ``summary``."""
-    if not is_tunable(weight):
-        return "baddbmm"
-    return "tuned, oneDNN" if cpu.uses_onednn() else "tuned, torch's BLAS"
+# ---- The compiled form ----
 
 
-def _pays(x: Tensor, blocks: Sequence[Block]) -> bool:
-    if not is_tunable(x, *[block[0] for block in blocks]):
-        return False
-    if any(b.dropout or b.rms or (b.eps is not None and (b.gain is None or b.offset is None)) for b in blocks):
-        return False
-    return x.numel() // max(x.shape[-1], 1) * sum([b[0].shape[-2:].numel() for b in blocks]) > MIN_PRODUCTS
+def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tensor] | None:
+    """The compiled kernel as a function of the input and an index, if it applies. ``cpu.mlp`` explains the modes."""
+    if x.dtype is not torch.float32 or not x.is_cpu:
+        return None
+    weights = [t for block in blocks for t in block[:4]]
+    present = [t for t in weights if t is not None]
+    if not is_tunable(x, *present) or (weights[0].ndim == 2 and x.numel() < MIN_PLAIN_ROWS * x.shape[-1]):
+        return None
+    options = f"{mode} {x.requires_grad}"
+    for weight, bias, gain, offset, eps, activation, dropout, rms in blocks:
+        # torch's operators broadcast a bias of another shape, or say what is wrong with it.
+        shape = weight.shape
+        if 0 in shape or any(t is not None and t.shape != shape[:-1] for t in (bias, gain, offset)):
+            return None
+        norm = NO_NORM if eps is None else RMS_NORM if rms else LAYER_NORM
+        options += f" {activation},{norm},{eps or 0},{dropout}"
+    if not loading.ready(mlp.KERNELS):
+        return None
+    return partial(_run_fused, options, weights, any(block[6] for block in blocks))
 
 
-def _tuned_plain(blocks: Sequence[Block], x: Tensor) -> Tensor:
-    blocks = [Block._make(t[None] if isinstance(t, Tensor) else t for t in block) for block in blocks]
-    return _tuned(blocks, x.reshape(-1, 1, x.shape[-1])).reshape(*x.shape[:-1], blocks[-1][0].shape[1])
-
-
-def _tuned(blocks: Sequence[Block], x: Tensor) -> Tensor:
-    if x.ndim > 3:
-        return _flattened(partial(_tuned, blocks), x)
-    options = " ".join([f"{block[4]},{block[5]}" for block in blocks])
-    inputs = [x.transpose(0, 1), *[t for block in blocks for t in block[:4]]]
-    return routine.run("linear", options, inputs)[0].transpose(0, 1)
+def _run_fused(options: str, weights: routine.Tensors, random: bool, x: Tensor, index: Tensor | None = None) -> Tensor:
+    seed = torch.randint(1 << 62, (), device="cpu") if random else None
+    return routine.run("mlp", options, [x, index, seed, *weights])[0]
 
 
 def _reference(options: str, inputs: routine.Tensors) -> list[Tensor]:
-    blocks = [Block(*block) for block in linear_cpu.unpack(options, inputs)]
-    return [_by_row(blocks, inputs[0].transpose(0, 1)).transpose(0, 1)]
+    """The portable form, with the compiled product and the compiled kernel's dropout masks."""
+    (mode, _, layers), (x, index, seed, *weights) = parse(options), inputs
+    blocks = [
+        Block(*weights[4 * i : 4 * i + 4], eps if norm else None, activation, 0.0, norm == RMS_NORM)
+        for i, (activation, norm, eps, _) in enumerate(layers)
+    ]
+    masks = [_mask(x, blocks[i], layer.dropout, seed + i) if layer.dropout else None for i, layer in enumerate(layers)]
+
+    def run(h: Tensor, blocks: list[Block], rows: slice = slice(None)) -> Tensor:
+        for block, mask in zip(blocks, masks, strict=True):
+            h = routine.product(h, with_contiguous_grad(block.weight).mT)
+            h = h if block.bias is None else h.add_(block.bias.unsqueeze(1))
+            h = _finish(h if mask is None else h * mask[:, rows], block)
+        return h
+
+    if mode == "rows":
+        spans = map(slice, [0, *index.cumsum(0).tolist()], index.cumsum(0).tolist())
+        parts = [run(x[None, rows], _gathered(blocks, index.new_tensor([i])), rows) for i, rows in enumerate(spans)]
+        return [torch.cat(parts, 1)[0]]
+    if x.ndim == 2:
+        return [run(x[None], [Block._make([t[None] if isinstance(t, Tensor) else t for t in b]) for b in blocks])[0]]
+    return [run(x.transpose(0, 1), blocks if index is None else _gathered(blocks, index)).transpose(0, 1)]
 
 
-routine.ROUTINES["linear"] = routine.Routine(lambda _: 1, linear_cpu.forward, linear_cpu.backward, _reference)
+def _mask(x: Tensor, block: Block, dropout: float, seed: Tensor) -> Tensor:
+    """The factors ``[slots, rows, features]`` that dropout applied: its output for a layer that gives ones."""
+    slots = x.shape[1:-1].numel()
+    ones = [x.new_ones(len(x), slots, 1), None, seed, x.new_ones(slots, block.weight.shape[-2], 1), None, None, None]
+    return mlp.forward(f"all False None,{NO_NORM},0,{dropout}", ones, False)[0].transpose(0, 1)
+
+
+def _slopes(
+    options: str, inputs: routine.Tensors, tape: list[Tensor], grads: routine.Tensors, wanted: Sequence[bool]
+) -> list[Tensor | None] | None:
+    """The input's gradient alone in a chain of ReLUs, as a gradient penalty needs it, has compiled passes too."""
+    *hidden, last = layers = parse(options)[2]
+    if any(wanted[1:]) or last.activation or any(layer.norm or layer.dropout for layer in layers):
+        return None
+    if any(layer.activation not in (None, "relu") for layer in hidden):
+        return None
+    return [routine.run("mlp slopes", options, [*inputs, *grads, *tape])[0], *[None] * (len(inputs) - 1)]
+
+
+def _slopes_reference(options: str, inputs: routine.Tensors) -> list[Tensor]:
+    x, *rest, g, _ = inputs
+    x = x.view_as(x)
+    return list(torch.autograd.grad(_reference(options, [x, *rest]), x, g, create_graph=True))
+
+
+routine.ROUTINES["mlp"] = routine.Routine(lambda _: 1, mlp.allocate, mlp.forward, mlp.backward, _reference, _slopes)
+routine.ROUTINES["mlp slopes"] = routine.Routine(
+    lambda _: 1, mlp.allocate, mlp.slopes_forward, mlp.slopes_backward, _slopes_reference
+)

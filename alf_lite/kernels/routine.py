@@ -1,7 +1,7 @@
-"""Runs a kernel that has a hand-written backward pass, under autograd and under ``torch.compile``.
+"""Runs a compiled kernel, under autograd and under ``torch.compile``.
 
-A hand-written pass works in place and in cache-sized pieces, so it cannot itself be differentiated.
-When a gradient of a gradient is wanted, the routine's ``reference`` is run again and differentiated.
+A compiled backward pass cannot itself be differentiated. When a gradient of a gradient is wanted, the routine's
+``reference`` is run again and differentiated.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,23 +10,29 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from alf_lite.kernels import cpu
+from alf_lite import _torch
 from alf_lite.kernels.context import is_tunable
+from alf_lite.kernels.cpu.launch import matmul
+from alf_lite.kernels.cpu.loading import ready
 
 Tensors: TypeAlias = Sequence[Any]  # each a tensor or None
 
 
 class Routine(NamedTuple):
-    """Three forms of one computation. Each takes a text of options first, and the input tensors next."""
+    """One computation. Each function takes a text of options first, and the input tensors next."""
 
     outputs: Callable[[str], int]
     """How many outputs there are."""
+    allocate: Callable[[str, Tensors, bool], list[Tensor]]
+    """Empty tensors like those that ``forward`` returns, for ``torch.compile``. Sizes may be symbols."""
     forward: Callable[[str, Tensors, bool], list[Tensor]]
     """The outputs and then, if asked, a tape. None of them shares memory with an input or with another."""
     backward: Callable[[str, Tensors, list[Tensor], Tensors, Sequence[bool]], list[Tensor | None]]
-    """From what ``forward`` returned and the outputs' gradients, those of the wanted inputs."""
+    """From the tape and the outputs' gradients, those of the wanted inputs."""
     reference: Callable[[str, Tensors], list[Tensor]]
     """The outputs, by differentiable operators."""
+    shortcut: Callable[[str, Tensors, list[Tensor], Tensors, Sequence[bool]], list[Tensor | None] | None] | None = None
+    """A ``backward`` that can be differentiated, where there is a faster one than the reference's; otherwise None."""
 
 
 ROUTINES: dict[str, Routine] = {}
@@ -39,24 +45,23 @@ def run(name: str, options: str, inputs: Tensors) -> Sequence[Tensor]:
         present = [t is not None for t in inputs]
         results = _forward_op(name, options, [t for t in inputs if t is not None], present, taped)
         return results[: ROUTINES[name].outputs(options)]
-    cpu.keep_freed_memory()
     if taped:
         return _Eager.apply(name, options, *inputs)
     return ROUTINES[name].forward(options, inputs, False)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """``torch.bmm`` on the tuned back end, with gradients of every order."""
-    if not is_tunable(a, b) or _is_vectorised(a, b):
+    """``torch.bmm`` by the compiled product, with gradients of every order."""
+    if not is_tunable(a, b) or _is_vectorised(a, b) or not ready("product"):
         return torch.bmm(a, b)
-    return _Product.apply(a, b) if torch.is_grad_enabled() else cpu.matmul(a, b)
+    return _Product.apply(a, b) if torch.is_grad_enabled() else matmul(a, b)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a, b)
-        return cpu.matmul(a, b).detach()
+        return matmul(a, b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -83,10 +88,13 @@ class _Eager(torch.autograd.Function):
         inputs = tape[:count]
         del tape[:count]
         wanted = _wanted(ctx, inputs)
-        if torch.is_grad_enabled() or not is_tunable(*grads) or _is_vectorised(*grads):
-            return None, None, *_differentiate(routine, options, inputs, grads, wanted)
-        ctx.maybe_clear_saved_tensors()  # so that the tape is freed as it is read
-        return None, None, *routine.backward(options, inputs, tape, grads, wanted)
+        found = None
+        if not any(wanted):
+            found = [None] * count
+        elif is_tunable(*grads) and not _is_vectorised(*grads):
+            backward = routine.shortcut if torch.is_grad_enabled() else routine.backward
+            found = backward and backward(options, inputs, tape, grads, wanted)
+        return None, None, *(found or _differentiate(routine, options, inputs, grads, wanted))
 
 
 def _differentiate(
@@ -97,7 +105,8 @@ def _differentiate(
         # A fresh alias for each input keeps tied weights, and the history of the input, out of the result.
         inputs = [t.view_as(t) if want else t for t, want in zip(inputs, wanted, strict=True)]
         targets = [t for t, want in zip(inputs, wanted, strict=True) if want]
-        found = torch.autograd.grad(routine.reference(options, inputs), targets, grads, create_graph=create_graph)
+        outputs = routine.reference(options, inputs)
+        found = torch.autograd.grad(outputs, targets, grads, create_graph=create_graph, materialize_grads=True)
     return _spread(found, wanted)
 
 
@@ -109,14 +118,14 @@ def _wanted(ctx: Any, inputs: Tensors) -> list[bool]:
 
 def _will_run(node: Any) -> bool:
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and (_torch.will_engine_execute_node or bool)(node)
     except RuntimeError:  # raised for a leaf that torch.autograd.grad was asked about
         return True
 
 
 def _is_vectorised(*grads: Tensor) -> bool:
     """Whether these come from ``is_grads_batched=True``."""
-    return any(map(torch._C._functorch.is_legacy_batchedtensor, grads))
+    return _torch.is_legacy_batchedtensor is not None and any(map(_torch.is_legacy_batchedtensor, grads))
 
 
 def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
@@ -124,7 +133,7 @@ def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
     return [next(remaining) if flag else None for flag in mask]
 
 
-# For torch.compile the two passes are opaque operators. Run on fake tensors, they give their own shapes.
+# For torch.compile the two passes are opaque operators.
 
 
 def _forward(name: str, options: str, inputs: list[Tensor], present: list[bool], taped: bool) -> list[Tensor]:
@@ -141,13 +150,22 @@ def _backward(
     wanted: list[bool],
 ) -> list[Tensor]:
     found = ROUTINES[name].backward(options, _spread(inputs, present), list(tape), grads, _spread(wanted, present))
-    return [grad for grad in found if grad is not None]
+    return [grad.contiguous() for grad in found if grad is not None]
+
+
+def _fake_forward(name: str, options: str, inputs: list[Tensor], present: list[bool], taped: bool) -> list[Tensor]:
+    return ROUTINES[name].allocate(options, _spread(inputs, present), taped)
+
+
+def _fake_backward(name: str, options: str, inputs: list[Tensor], *rest: Sequence[object]) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t, want in zip(inputs, rest[-1], strict=True) if want]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.name, ctx.options, tensors, ctx.present, _ = inputs
     ctx.outputs = ROUTINES[ctx.name].outputs(ctx.options)
     ctx.save_for_backward(*tensors, *output[ctx.outputs :])
+    ctx.mark_non_differentiable(*output[ctx.outputs :])
 
 
 def _compiled_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
@@ -159,6 +177,6 @@ def _compiled_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 _forward_op = torch.library.custom_op("alf_lite::forward", _forward, mutates_args=())
 _backward_op = torch.library.custom_op("alf_lite::backward", _backward, mutates_args=())
-_forward_op.register_fake(_forward)
-_backward_op.register_fake(_backward)
+_forward_op.register_fake(_fake_forward)
+_backward_op.register_fake(_fake_backward)
 _forward_op.register_autograd(_compiled_backward, setup_context=_save)

@@ -140,7 +140,7 @@ def test_shared_input_equals_copies_of_it_when_the_work_is_done_once(name, tuned
     check_shared_input(name)
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("FC", "linear"), ("nn.LSTM", "recurrent")])
+@pytest.mark.parametrize(("name", "kernel"), [("FC", "mlp"), ("nn.LSTM", "recurrent")])
 def test_the_fixture_reaches_the_tuned_kernels(name, kernel, tuned, monkeypatch):
     calls, run = [], routine.run
     monkeypatch.setattr(routine, "run", lambda name, *args: calls.append(name) or run(name, *args))

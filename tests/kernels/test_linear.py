@@ -9,19 +9,18 @@ from torch.utils.checkpoint import checkpoint
 
 import alf_lite
 from alf_lite import layers
-from alf_lite.kernels import linear, linear_cpu
+from alf_lite.kernels import linear
 from alf_lite.kernels.activations import FUSED
 
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Mish, nn.Identity]
 
 
-@pytest.fixture(params=["portable", "tuned", "tuned in tiles"])
+@pytest.fixture(params=["portable", "compiled"])
 def path(request, monkeypatch):
     if request.param == "portable":
         monkeypatch.setattr(linear, "is_tunable", lambda *tensors: False)
     else:
         request.getfixturevalue("tuned")
-        monkeypatch.setattr(linear_cpu, "TILE", 64 if request.param == "tuned in tiles" else 1 << 20)
 
 
 def build(activation=nn.Tanh, norm=False, outputs=1, bias=True, ending=(), n=5):
@@ -95,18 +94,6 @@ def test_a_shared_input_gets_a_gradient_for_each_member(path):
     ensemble, members = build()
     x = alf_lite.make_parallel_input(torch.randn(600, 7), 5).requires_grad_()
     assert_same_gradients(squares, ensemble, members, x)
-
-
-@pytest.mark.parametrize("name", FUSED)
-def test_fused_activations_are_accurate_at_every_scale(name):
-    z = torch.cat([sign * torch.logspace(-8, 2.5, 200) for sign in (1, -1)])
-    wide = z.double().requires_grad_()
-    wanted = FUSED[name].function(wide)
-    y, kept = FUSED[name].forward(z.clone(), True)
-    slope = torch.ones_like(z)
-    FUSED[name].backward(slope, y if FUSED[name].needs_output else kept)
-    torch.testing.assert_close(y.double(), wanted.detach(), rtol=2e-6, atol=1e-6 if name == "gelu" else 1e-30)
-    torch.testing.assert_close(slope.double(), torch.autograd.grad(wanted.sum(), wide)[0], rtol=1e-5, atol=3e-6)
 
 
 def test_a_graph_can_be_used_twice_and_only_if_retained(path):
