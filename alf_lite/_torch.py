@@ -67,4 +67,46 @@ def fused_cell(kind: str, device: torch.device) -> Callable[..., tuple[torch.Ten
 
 # ---- Optimisers ----
 
+# The kernels behind ``Adam(fused=True)``. Their public form takes one step count for a whole tensor.
+fused_adam, fused_adamw = find("_fused_adam_"), find("_fused_adamw_")
+# These update a list of tensors in one launch, and those kernels need them to keep their counts.
+foreach_add_, foreach_addcmul_, foreach_zero_ = map(find, ("_foreach_add_", "_foreach_addcmul_", "_foreach_zero_"))
+# Nothing public says that a dispatch mode, such as that of ``make_fx``, is watching the operators.
+dispatch_mode_count = find("_C._len_torch_dispatch_stack") or (lambda: 0)
+
+
+def on_lists(name: str) -> Any:
+    """The tensor method ``name`` as a function of lists of tensors, which on a GPU needs fewer launches."""
+
+    def in_turn(*lists: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [getattr(tensor, name)(*others) for tensor, *others in zip(*lists, strict=True)]
+
+    return find(f"_foreach_{name}") or in_turn
+
+
+def keep_address(tensor: torch.Tensor) -> torch.Tensor:
+    """Tell the compiler that ``tensor`` stays where it is. It makes no CUDA graph of code that writes to others."""
+    mark = None if torch.compiler.is_compiling() else find("_dynamo.mark_static_address")
+    if mark is not None:
+        mark(tensor, guard=False)
+    return tensor
+
+
+class OptimizerProtocols:
+    """What ``GradScaler`` and the schedulers ask of an optimiser."""
+
+    # The scaler then sets ``grad_scale`` and ``found_inf`` on the optimiser, and does not wait for the device.
+    _step_supports_amp_scaling = True
+    state: Any
+
+    @property
+    def _opt_called(self) -> bool:
+        return any(state["step"].is_meta or state["step"].any() for state in self.state.values() if state)
+
+    @staticmethod
+    def leave_unwrapped(step: Any) -> None:
+        """Keep a scheduler from wrapping ``step`` to set ``_opt_called``, which ``torch.compile`` cannot trace."""
+        step._wrapped_by_lr_sched = True
+
+
 # ---- Several processes ----

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from alf_lite.core.comparison import difference
 from alf_lite.core.record import describe, member_type, uncompiled
-from alf_lite.optim.adam import check_setting
+from alf_lite.optim.settings import check_number
 
 _UNSAVED = "_non_persistent_buffers_set"
 
@@ -27,7 +27,7 @@ def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     >>> polyak_update(targets, critics, 0.005)
     """
     if not (type(tau) is float and 0 <= tau <= 1):
-        tau = check_setting("tau", tau, None)
+        tau = check_number("tau", tau)
         if tau > 1:
             raise ValueError(f"tau must be from 0 to 1, got {tau}")
     if not (isinstance(target, nn.Module) and isinstance(source, nn.Module)):

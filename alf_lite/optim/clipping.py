@@ -1,23 +1,30 @@
 """Clipping each member's gradients by their own norm."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from alf_lite.core.record import check_stacked, shape_of
-from alf_lite.core.stacking import as_ensemble
-from alf_lite.optim.adam import Setting, check_setting
+from alf_lite import _torch
+from alf_lite.core.record import check_stacked, describe, shape_of
+from alf_lite.optim.settings import Setting, check_number, check_setting, count_members, upload
+
+# On the CPU, copying more elements than this into one tensor costs more than the operators that it saves.
+_WORTH_JOINING = 65536
+_mul_ = _torch.on_lists("mul_")
 
 
 @torch.no_grad()
-def clip_grad_norm_(ensemble: nn.Module, max_norm: Setting, norm_type: float = 2.0) -> Tensor:
+def clip_grad_norm_(
+    parameters: nn.Module | Tensor | Iterable[nn.Module | Tensor], max_norm: Setting, norm_type: float = 2.0
+) -> Tensor:
     """Clip each member's gradients by their own norm, and return the ``[n]`` norms from before.
 
     ``torch.nn.utils.clip_grad_norm_`` takes one norm of all members, so that one large gradient shrinks the rest.
 
     Args:
-        ensemble: Its gradients are changed in place.
+        parameters: An ensemble, several of one size, a module that holds them, or their parameters. Member i of
+            each counts towards norm i. The gradients are changed in place.
         max_norm: A number, or one for each member. The values of a tensor on a GPU are not checked.
         norm_type: The order of the norm; ``math.inf`` for the largest entry.
 
@@ -27,24 +34,48 @@ def clip_grad_norm_(ensemble: nn.Module, max_norm: Setting, norm_type: float = 2
     >>> clip_grad_norm_(ensemble, 1.0)
     tensor([5.0000, 0.5000])
     """
-    ensemble = as_ensemble(ensemble)
-    n = shape_of(ensemble)[0]
-    unread = isinstance(max_norm, Tensor) and (torch.compiler.is_compiling() or not max_norm.is_cpu)
-    limit: Any = max_norm if unread else check_setting("max_norm", max_norm, n)
-    if unread and limit.shape not in ((), (n,)):
-        raise ValueError(f"max_norm is {list(limit.shape)} for {n} members; give one number, or one for each member")
-    if not check_setting("norm_type", norm_type, None):
+    params = _collect(parameters)
+    n = count_members(params)
+    limit: float | Tensor
+    if isinstance(max_norm, Tensor) and (torch.compiler.is_compiling() or not max_norm.is_cpu):
+        limit = max_norm
+        if limit.shape not in ((), (n,)):
+            raise ValueError(f"max_norm is {list(limit.shape)} for {n} members; give one number, or one for each")
+    else:
+        limit = check_setting("max_norm", max_norm, params)
+    if not check_number("norm_type", norm_type):
         raise ValueError("norm_type must be above 0")
-    for path, parameter in ensemble.named_parameters():
-        check_stacked(path, parameter, n)
-    grads = [p.grad for p in ensemble.parameters() if p.grad is not None and p.numel()]
+    grads = [p.grad for p in params if p.grad is not None and p.numel()]
     if not grads:
-        return next(ensemble.parameters(), torch.empty(0)).new_zeros(n)
-    parts = [torch.linalg.vector_norm(grad.reshape(n, -1), norm_type, 1).to(grads[0].device) for grad in grads]
-    norms = torch.linalg.vector_norm(torch.stack(parts), norm_type, 0)
+        return params[0].new_zeros(n)
+    device, rows = grads[0].device, [grad.reshape(n, -1) for grad in grads]
+    large = device.type == "cpu" and sum(row.numel() for row in rows) > _WORTH_JOINING
+    if large or any(row.device != device for row in rows):
+        rows = [torch.linalg.vector_norm(row, norm_type, 1, keepdim=True).to(device) for row in rows]
+    norms = torch.linalg.vector_norm(torch.cat(rows, 1), norm_type, 1)
     if isinstance(limit, Tensor):
-        limit = limit.to(norms.device, norms.dtype, non_blocking=limit.is_cpu)
-    scale = (limit / (norms + 1e-6)).clamp(max=1.0)
-    for grad in grads:
-        grad.mul_(scale.to(grad.device).view(n, *[1] * (grad.ndim - 1)))
+        limit = upload(limit, device, norms.dtype)
+    scale = (limit / (norms + 1e-6)).clamp_(max=1.0)
+    _mul_(grads, [scale.to(grad.device).view(n, *[1] * (grad.ndim - 1)) for grad in grads])
     return norms
+
+
+def _collect(given: object) -> list[Tensor]:
+    """The parameters in ``given``, each once."""
+    several = isinstance(given, Iterable) and not isinstance(given, (nn.Module, Tensor))
+    found: list[Tensor] = []
+    for item in given if several else [given]:  # type: ignore[attr-defined]
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, nn.Module) and shape_of(item):
+            n, named = shape_of(item)[0], list(item.named_parameters())
+            for path, parameter in named:
+                check_stacked(path, parameter, n)
+            found += [parameter for _, parameter in named] or [torch.empty(n, 0)]
+        elif isinstance(item, nn.Module) and not list(item.parameters(recurse=False)):
+            found += [p for child in item.children() if list(child.parameters()) for p in _collect(child)]
+        else:
+            raise TypeError(f"expected an ensemble, got {describe(item)}; pass only ensembles or their parameters")
+    if not found:
+        raise ValueError("clip_grad_norm_ got no parameters; an iterator such as parameters() can be used only once")
+    return list(dict.fromkeys(found))

@@ -1,47 +1,64 @@
 """Carries the copy or the reset of a member through to an optimiser's state."""
 
+import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from alf_lite.core.record import describe
+from alf_lite.optim.per_member import PerMember
+from alf_lite.optim.settings import Group
+
+# The hook of each stock Adam in which a member has been reset.
+_HOOKS: "weakref.WeakKeyDictionary[Optimizer, _FirstSteps]" = weakref.WeakKeyDictionary()
 
 
-def check_optimizer(optimizer: Any, ensemble: nn.Module) -> None:
+def check_optimizer(optimizer: object, ensemble: nn.Module) -> None:
     """Refuse what is neither None nor an optimiser that trains some of ``ensemble``."""
     if optimizer is None:
         return
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimiser, got {describe(optimizer)}")
     if isinstance(optimizer, torch.optim.LBFGS):
-        raise TypeError("LBFGS keeps one history for all members, so one member's cannot be changed; build a new one")
-    if not any(_trained(optimizer, ensemble)):
+        raise TypeError("LBFGS keeps one history for all members, so one member's cannot be changed; use PerMember")
+    if isinstance(optimizer, PerMember):
+        trained = {tensor for member in optimizer.members for tensor in member.views}
+    else:
+        trained = {p for group in optimizer.param_groups for p in group["params"]}
+    if trained.isdisjoint((*ensemble.parameters(), *ensemble.buffers())):
         raise ValueError("the optimiser has none of this ensemble's parameters; pass the one that trains it")
 
 
 def copy_state(optimizer: Optimizer, ensemble: nn.Module, source: int, target: int) -> None:
-    """Give member ``target`` the state of member ``source``."""
+    """Give member ``target`` the state of member ``source``. Doing it again changes nothing."""
+    if isinstance(optimizer, PerMember):
+        optimizer.members[target].take_state(optimizer.members[source], ensemble)
+        return
     for _, parameter in _trained(optimizer, ensemble):
-        for value in _per_member(optimizer, parameter).values():
+        for value in member_entries(optimizer, parameter).values():
             value[target] = value[source]
-    for first_step in _first_steps(optimizer):
-        first_step.follow_copy(ensemble, source, target)
+    if optimizer in _HOOKS:
+        _HOOKS[optimizer].follow_copy(ensemble, source, target)
 
 
 def reset_state(optimizer: Optimizer, ensemble: nn.Module, indices: list[int]) -> None:
-    """Give these members, whose weights are new, the state that a new optimiser would."""
+    """Give these members, whose weights are new, a new optimiser's state. Doing it again changes nothing."""
+    if isinstance(optimizer, PerMember):
+        for index in indices:
+            optimizer.members[index].take_state(None, ensemble)
+        return
     for group, parameter in _trained(optimizer, ensemble):
         # Adagrad, Rprop and ASGD have the entries that do not start from zero.
         first = {"sum": group.get("initial_accumulator_value", 0), "step_size": group.get("lr", 0)}
-        for name, value in _per_member(optimizer, parameter).items():
+        for name, value in member_entries(optimizer, parameter).items():
             value[indices] = parameter[indices] if name == "ax" else first.get(name, 0)
         if isinstance(optimizer, torch.optim.Adam) and optimizer.state.get(parameter):
-            if not _first_steps(optimizer):
-                optimizer.register_step_post_hook(_FirstSteps())
-            _first_steps(optimizer)[0].expect(parameter, optimizer.state[parameter], indices)
+            if optimizer not in _HOOKS:
+                optimizer.register_step_post_hook(hook := _FirstSteps())
+                _HOOKS[optimizer] = hook
+            _HOOKS[optimizer].expect(parameter, optimizer.state[parameter], indices)
 
 
 class _FirstSteps:
@@ -66,7 +83,7 @@ class _FirstSteps:
             members = self.waiting[parameter][2]
             (members.add if source in members else members.discard)(target)
 
-    def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def __call__(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         for group in optimizer.param_groups if self.waiting else ():
             for parameter in self.waiting.keys() & set(group["params"]):
                 state, (mean, step, members) = optimizer.state[parameter], self.waiting[parameter]
@@ -78,7 +95,7 @@ class _FirstSteps:
 
 
 @torch.no_grad()
-def _correct(parameter: Tensor, state: dict[str, Tensor], group: dict[str, Any], members: list[int]) -> None:
+def _correct(parameter: Tensor, state: dict[str, Tensor], group: Group, members: list[int]) -> None:
     tensors = {"weight": parameter} | {name: value for name, value in state.items() if name != "step"}
     real = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in tensors.items()}
     beta1, beta2 = map(float, group["betas"])
@@ -93,15 +110,12 @@ def _correct(parameter: Tensor, state: dict[str, Tensor], group: dict[str, Any],
     real["weight"][members] += group["lr"] * (taken - direction())
 
 
-def _first_steps(optimizer: Optimizer) -> list[_FirstSteps]:
-    return [hook for hook in optimizer._optimizer_step_post_hooks.values() if isinstance(hook, _FirstSteps)]
-
-
-def _trained(optimizer: Optimizer, ensemble: nn.Module) -> Iterator[tuple[dict[str, Any], Tensor]]:
-    own = set(ensemble.parameters())
+def _trained(optimizer: Optimizer, ensemble: nn.Module) -> Iterator[tuple[Group, Tensor]]:
+    own = {*ensemble.parameters(), *ensemble.buffers()}
     return ((group, p) for group in optimizer.param_groups for p in group["params"] if p in own)
 
 
-def _per_member(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+def member_entries(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    """The entries of a parameter's state that have a row for each member."""
     state = optimizer.state.get(parameter, {})
     return {k: v for k, v in state.items() if isinstance(v, Tensor) and v.shape[:1] == parameter.shape[:1]}

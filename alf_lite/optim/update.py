@@ -1,165 +1,203 @@
-"""Adam's arithmetic: torch's fused kernel on members that move alike, and broadcasting for the rest."""
+"""Adam's arithmetic, in two forms: a portable one that can take any step, and torch's fused kernel."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from alf_lite.kernels.context import is_eager
+from alf_lite import _torch
+from alf_lite.optim.resting import left_out
+from alf_lite.optim.settings import Group, Settings, upload, varies, widest_dtype
 
-Slot: TypeAlias = Sequence[Tensor]
-"""A parameter, its gradient and its two moments."""
+State: TypeAlias = dict[str, Tensor]
+"""A parameter's ``step``, and its moments under the names in ``MOMENTS``."""
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
-# On the CPU, a tensor of this many elements is worth updating on its own, while it is in the cache.
-LARGE = 131072
-# It is also worth slicing for the fused kernel, if the slices have this many elements.
-MIN_SLICE = 8192
+# Members whose counts differ go to the fused kernel as separate tensors, if there are at most this many of them,
+_FEW_MEMBERS = 32
+# or if each of those tensors has this many elements on average.
+_LARGE_SLICE = 8192
 
-
-class Rule(NamedTuple):
-    """What decides a step. Each is a number, or a tensor on the CPU with one value for each member."""
-
-    step: Any
-    lr: Any
-    beta1: Any
-    beta2: Any
-    eps: Any
-    decay: Any
+_add_, _addcmul, _addcmul_, _copy_, _div, _lerp_, _mul, _sqrt = map(
+    _torch.on_lists, ("add_", "addcmul", "addcmul_", "copy_", "div", "lerp_", "mul", "sqrt")
+)
 
 
-def varies(setting: Any) -> bool:
-    """Whether a setting has a value for each member."""
-    return isinstance(setting, Tensor) and setting.ndim > 0
+class Scaling(NamedTuple):
+    """What a ``GradScaler`` says about a step: how to unscale the gradients, and whether one of them overflowed."""
+
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
+
+    def to(self, device: torch.device) -> "Scaling":
+        return self if self.found_inf is None else Scaling(*[t if t is None else upload(t, device) for t in self])
 
 
-def update(slots: list[Slot], steps: list[Tensor], settings: list[Any], decoupled: bool) -> None:
-    """Take one step. ``steps`` count this one too, and ``settings`` are the rest of a ``Rule``."""
-    if not is_eager() or type(steps[0]) is not Tensor:  # the counts cannot be read
-        for slot, step in zip(slots, steps, strict=True):
-            _broadcast([slot], Rule(step, *settings), decoupled)
-        return
-    start, settings = 0, [_collapse(value) for value in settings]
-    for end in range(1, len(slots) + 1):
-        first, step = slots[start][0], steps[start]
-        if end < len(slots):
-            p = slots[end][0]
-            if p.dtype == first.dtype and p.device == first.device and torch.equal(steps[end], step):
-                continue
-        if step.numel():
-            _update_alike(slots[start:end], Rule(_collapse(step), *settings), decoupled)
-        start = end
+def portable_step(
+    params: list[Tensor], states: list[State], group: Group, settings: Settings, scaling: Scaling, resting: bool
+) -> None:
+    """Update parameters of one device, dtype and first axis. Nothing is read from the device, or sent to it.
+
+    Args:
+        resting: Whether to look for members that have no gradient.
+    """
+    device, steps = params[0].device, [state["step"] for state in states]
+    grads: list[Tensor] = [p.grad for p in params]  # type: ignore[misc]
+    moving = ~torch.stack([left_out(grad) for grad in grads]) if resting else None
+    grad_scale, found_inf = scaling.to(device)
+    if grad_scale is not None:
+        grads = [grad.div_(grad_scale) for grad in grads]
+    if found_inf is not None:
+        finite = found_inf == 0
+        grads = [grad.where(finite, 0) for grad in grads]
+        moving = finite if moving is None else moving & finite
+    counts = torch.stack(steps) + (1 if moving is None else moving)
+    _copy_(steps, counts.unbind())
+
+    weights, grads = _real(params), _real([-grad for grad in grads] if group["maximize"] else grads)
+    means, squares, peaks = (_real(tensors) for tensors in _moments(states, group))
+    factors = _factors(counts.to(widest_dtype(device)), moving, settings, group["decoupled_weight_decay"])
+    rate, eps, gain1, gain2, decay = _spread(factors, weights)
+    if isinstance(settings.weight_decay, Tensor) or settings.weight_decay:
+        if group["decoupled_weight_decay"]:
+            _addcmul_(weights, weights, decay)
+        else:
+            grads = _addcmul(grads, weights, decay)
+    _lerp_(means, grads, gain1)
+    _lerp_(squares, _mul(grads, grads), gain2)
+    if peaks:
+        squares = [peak.clamp_(min=square) for peak, square in zip(peaks, squares, strict=True)]
+    # MKL's sqrt is ten times slower on the zeros that dead units leave.
+    divisors = [square.rsqrt().reciprocal_() for square in squares] if device.type == "cpu" else _sqrt(squares)
+    _add_(divisors, eps)
+    _addcmul_(weights, _div(means, divisors), rate)
 
 
-def _update_alike(slots: list[Slot], rule: Rule, decoupled: bool) -> None:
-    """Update parameters that have the same dtype, device and step counts."""
-    varying = [isinstance(value, Tensor) for value in rule]
-    if not any(varying) and all(map(_is_fusable, slots)):
-        _fused(slots, rule, decoupled)
-    elif sum(varying) == 1 and varies(rule.lr) and not rule.decay and all(map(_is_fusable, slots)):
-        params = [slot[0] for slot in slots]
-        moves = [torch.zeros_like(p) for p in params]  # a unit step from zero, for each member to scale
-        _fused([(move, *slot[1:]) for move, slot in zip(moves, slots, strict=True)], rule._replace(lr=1.0), False)
-        torch._foreach_addcmul_(params, moves, _spread([rule.lr], params)[0])
-    else:
-        rest = [slot for slot in slots if not (_is_large(slot[0]) and _fused_on_runs(slot, rule, decoupled))]
-        if rest:
-            _broadcast(rest, rule, decoupled)
-
-
-def _collapse(value: Any) -> Any:
-    """A setting as a number, if all members have the same."""
-    if not isinstance(value, Tensor):
-        return value
-    low, high = value.aminmax()
-    return number if (number := low.item()) == high.item() else value
-
-
-def _is_large(parameter: Tensor) -> bool:
-    return parameter.numel() >= LARGE and parameter.is_cpu
-
-
-def _is_fusable(slot: Slot) -> bool:
-    # The fused kernel walks the four tensors' memory in step, and is silently wrong if their strides differ.
-    p, grad, mean, square = slot
-    dense = p.is_contiguous() and grad.is_contiguous() and mean.is_contiguous() and square.is_contiguous()
-    return dense and (p.is_cpu or p.is_cuda) and type(p) in (nn.Parameter, Tensor)
-
-
-def _fused(slots: list[Slot], rule: Rule, decoupled: bool) -> None:
-    params, grads, means, squares = zip(*slots, strict=True)
-    steps = [torch.full((), rule.step, dtype=torch.float32, device=params[0].device)] * len(slots)
-    kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
-    options = {"lr": rule.lr, "beta1": rule.beta1, "beta2": rule.beta2, "eps": rule.eps, "weight_decay": rule.decay}
-    kernel(params, grads, means, squares, (), steps, **options, amsgrad=False, maximize=False)
-    torch.autograd.graph.increment_version(params)  # the kernel does not, so a stale graph would go unnoticed
-
-
-def _fused_on_runs(slot: Slot, rule: Rule, decoupled: bool) -> bool:
-    """Update one run of like members at a time. False, with nothing done, if the runs are too short."""
-    if not any(map(varies, rule)) or not _is_fusable(slot):
-        return False
-    table = torch.stack([value for value in rule if varies(value)])
-    cuts = (table.diff().any(0).nonzero()[:, 0] + 1).tolist()
-    if slot[0].numel() < (len(cuts) + 1) * MIN_SLICE:
-        return False
-    starts = torch.tensor([0, *cuts], device="cpu")
-    columns = [value[starts].tolist() if varies(value) else [value] * len(starts) for value in rule]
-    pieces = zip(*[tensor.tensor_split(cuts) for tensor in slot], strict=True)
-    for piece, values in zip(pieces, zip(*columns, strict=True), strict=True):
-        _fused([piece], Rule(*values), decoupled)
-    return True
-
-
-def _broadcast(slots: list[Slot], rule: Rule, decoupled: bool) -> None:
-    step, lr, beta1, beta2, eps, decay = rule
-    step = step.double() if isinstance(step, Tensor) else torch.full((), step, dtype=torch.float64, device="cpu")
+def _factors(counts: Tensor, moving: Tensor | None, settings: Settings, decoupled: bool) -> Tensor:
+    """The rate, eps, the gains of the two moments and the decay, as ``[parameters, 5, n]``."""
+    lr, scale, beta1, beta2, eps, decay = (upload(v, counts.device) if isinstance(v, Tensor) else v for v in settings)
+    ones = torch.ones_like(counts)
+    # The compiler keeps a changing rate symbolic only if it meets a tensor before it meets another number.
+    lr = ones * lr * scale
     # The bias corrections move into the rate and eps, which saves a pass over the weights.
-    root = torch.rsub(torch.pow(beta2, step), 1).sqrt_()
-    factors = [root * -lr / torch.rsub(torch.pow(beta1, step), 1), root * eps, 1 - beta1, 1 - beta2]
-    if isinstance(decay, Tensor) or decay:
-        factors.append(1 - lr * decay if decoupled else decay)
-    parts = [[slot] for slot in slots if _is_large(slot[0])] + [[slot for slot in slots if not _is_large(slot[0])]]
-    for part in parts:
-        if part:
-            _move(part, decoupled, *_spread(factors, [slot[0] for slot in part]))
+    root = (ones - torch.pow(beta2, counts)).sqrt_()
+    rate = root * lr / (torch.pow(beta1, counts) - 1)
+    factors = torch.stack([rate, root * eps, ones - beta1, ones - beta2, (-lr if decoupled else ones) * decay])
+    if moving is not None:
+        factors = factors.where(moving, 0)
+        factors[1].add_(~moving)  # a member that has never moved would divide 0 by 0
+    return factors.transpose(0, 1)
 
 
-def _move(slots: list[Slot], decoupled: bool, rate: Any, eps: Any, gain1: Any, gain2: Any, decay: Any = None) -> None:
-    params, grads, means, squares = zip(*slots, strict=True)
-    if decay is not None and decoupled:
-        torch._foreach_mul_(params, decay)
-    elif isinstance(decay, list):
-        grads = torch._foreach_addcmul(grads, params, decay)
-    elif decay is not None:
-        grads = torch._foreach_add(grads, params, alpha=decay)
-    torch._foreach_lerp_(means, grads, gain1)
-    if isinstance(gain2, list) or not _is_large(params[0]):
-        torch._foreach_lerp_(squares, torch._foreach_mul(grads, grads), gain2)
-    else:  # this needs no temporary
-        torch._foreach_mul_(squares, 1 - gain2)
-        torch._foreach_addcmul_(squares, grads, grads, gain2)
-    # MKL's sqrt is ten times slower on the zeros that dead units leave. In torch 2.11 a DTensor has no foreach rsqrt.
-    divisors = torch._foreach_rsqrt(squares) if type(squares[0]) is Tensor else [square.rsqrt() for square in squares]
-    torch._foreach_reciprocal_(divisors)
-    torch._foreach_add_(divisors, eps)
-    if params[0].dtype == torch.float16:  # too narrow for a divisor over the rate
-        torch._foreach_addcmul_(params, torch._foreach_div(means, divisors), rate)
-    else:
-        torch._foreach_div_(divisors, rate)
-        torch._foreach_addcdiv_(params, means, divisors)
-
-
-def _spread(factors: list[Any], params: list[Tensor]) -> list[Any]:
-    """Each number as it is, and each tensor as a list of views that broadcast against ``params``."""
-    like: Any = params[0]
-    tensors = [factor for factor in factors if isinstance(factor, Tensor)]
-    if len({tensor.ndim for tensor in tensors}) > 1:
-        tensors = torch.broadcast_tensors(*tensors)
-    table = torch.stack(tensors).to(like.device, like.dtype, non_blocking=True)
+def _spread(factors: Tensor, weights: list[Tensor]) -> list[list[Tensor]]:
+    """Each factor as a list of views that broadcast against ``weights``."""
+    like = weights[0]
+    factors = factors.to(like.dtype)
     if hasattr(like, "device_mesh"):  # a DTensor, as under FSDP, mixes only with its own kind
-        table = type(like).from_local(table, like.device_mesh)
-    ranks = [p.ndim for p in params]
-    rows = {rank: table.view(*table.shape, *[1] * (rank + 1 - table.ndim)).unbind(0) for rank in set(ranks)}
-    views = [[rows[rank][i] for rank in ranks] for i in range(len(tensors))]
-    return [views.pop(0) if isinstance(factor, Tensor) else factor for factor in factors]
+        factors = type(like).from_local(factors, like.device_mesh)  # type: ignore[attr-defined]
+    pairs = zip(factors.unbind(), weights, strict=True)
+    rows = [own.view(*own.shape, *[1] * (weight.ndim + 1 - own.ndim)).unbind() for own, weight in pairs]
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def _moments(states: list[State], group: Group) -> list[list[Tensor]]:
+    return [[state[name] for state in states if name != MOMENTS[2] or group["amsgrad"]] for name in MOMENTS]
+
+
+def _real(tensors: list[Tensor]) -> list[Tensor]:
+    return [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
+
+
+def can_fuse(params: list[Tensor], states: list[State], settings: Settings, aligned: bool) -> bool:
+    """Whether ``FusedStep`` can update these parameters, of one device, dtype and first axis, and is the faster.
+
+    Args:
+        aligned: Whether all members of a parameter are known to have the same step count.
+    """
+    first = params[0]
+    kernels = _torch.fused_adam, _torch.fused_adamw, _torch.foreach_add_, _torch.foreach_addcmul_, _torch.foreach_zero_
+    if None in kernels or first.device.type not in ("cpu", "cuda", "meta") or not first.is_floating_point():
+        return False
+    # The kernel walks the tensors' memory in step, and is silently wrong if their strides differ.
+    for p, state in zip(params, states, strict=True):
+        for t in (p, p.grad, *[state[name] for name in MOMENTS if name in state]):
+            if t is None or type(t) not in (nn.Parameter, Tensor) or t.dtype != p.dtype or not t.is_contiguous():
+                return False
+    if any(isinstance(value, Tensor) for value in settings[2:]):
+        return False
+    if isinstance(settings.lr, Tensor) and first.is_meta:  # that form of the kernel has no meta rule
+        return False
+    if isinstance(settings.lr_scale, Tensor):
+        # A unit step must be finite and exact enough, and the rate must be a number that the host can read.
+        exact = first.element_size() >= 4 and settings.eps and not settings.weight_decay
+        if not exact or (isinstance(settings.lr, Tensor) and not first.is_cpu):
+            return False
+    n = 1 if aligned else len(first)
+    return n <= _FEW_MEMBERS or sum(p.numel() for p in params) >= n * len(params) * _LARGE_SLICE
+
+
+class FusedStep:
+    """A step in two operators, prepared for parameters that ``can_fuse`` accepts.
+
+    The kernel takes one count for each tensor, so members whose counts differ are passed as separate views. It
+    takes one rate for all, so with a rate for each member it writes a unit step into ``moves``, and a second
+    operator scales that into the weights.
+    """
+
+    def __init__(self, params: list[Tensor], states: list[State], group: Group, aligned: bool) -> None:
+        self.params, self.aligned, self.scale, first = params, aligned, group["lr_scale"], params[0]
+        # Writes through .data leave the version alone, so a new version means that someone else changed a count.
+        self.counts = steps = [state["step"].data for state in states]
+        self.one = torch.ones((), dtype=torch.float32, device="cpu") if first.is_cpu else 1  # a number is slower there
+        self.moves: list[Tensor] = []
+        if varies(self.scale):
+            scale = upload(self.scale, first.device, first.dtype)
+            scales = [scale.view(-1, *[1] * (p.ndim - 1)).expand_as(p) for p in params]
+            self.moves = [torch.zeros_like(p) for p in params]
+            # The second operator also counts the step, so the kernel reads counts that are one ahead.
+            ahead = torch.stack(self.counts) + 1
+            steps, self.counts = list(ahead), [*self.counts, ahead]
+            ones = [torch.ones_like(count) for count in self.counts]
+            # A GPU takes one launch for a whole list only if nothing in it is broadcast.
+            scales = scales if first.is_cpu else [scale.contiguous() for scale in scales]
+            self.products = [*params, *self.counts], [*self.moves, *ones], [*scales, *ones]
+        self.targets = self._split(self.moves or [p.detach() for p in params])
+        self.state = [self._split(tensors) for tensors in _moments(states, group)]
+        self.state.append([step.view(-1)[0] for step in steps] if aligned else self._split(steps))
+
+    def _split(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return list(tensors) if self.aligned else [row for tensor in tensors for row in tensor.unbind()]
+
+    def __call__(self, group: Group, settings: Settings, scaling: Scaling) -> None:
+        lr, scale, beta1, beta2, eps, decay = settings
+        grad_scale, found_inf = scaling.to(self.params[0].device)
+        kernel = _torch.fused_adamw if self.moves or group["decoupled_weight_decay"] else _torch.fused_adam
+        if self.moves:
+            rate, decay = 1.0, 1.0  # this decay takes the last move back to zero
+            if found_inf is not None:  # the kernel may then do nothing
+                _torch.foreach_zero_(self.moves)
+        else:
+            rate = lr if type(scale) is float and scale == 1 else lr * scale  # type: ignore[assignment]
+            if isinstance(rate, Tensor):
+                rate = rate.item() if rate.is_cpu else upload(rate, self.params[0].device, torch.float32)
+            _torch.foreach_add_(self.counts, self.one)
+        kernel(
+            self.targets,
+            self._split([p.grad for p in self.params]),  # type: ignore[misc]
+            *self.state,
+            lr=rate,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=decay,
+            eps=eps,
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+            grad_scale=grad_scale,
+            found_inf=found_inf,
+        )
+        if self.moves:
+            _torch.foreach_addcmul_(*self.products, [float(lr)] * len(self.params) + [1.0] * len(self.counts))
+        if found_inf is not None:
+            _torch.foreach_add_(self.counts, found_inf, alpha=-1)
+        torch.autograd.graph.increment_version(self.params)  # the kernel does not, so a stale graph would go unnoticed

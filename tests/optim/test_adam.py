@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from alf_lite import flat_parameters, make_parallel, member, optim, reset_members
+from alf_lite import _torch, flat_parameters, make_parallel, member, optim, reset_members
 from alf_lite.optim import update as optim_update
 
 N = 4
@@ -18,6 +18,8 @@ SETTINGS = {
     "uniform": {"lr": 0.01},
     "uniform decay": {"lr": 0.01, "weight_decay": 0.1},
     "uniform decoupled": {"lr": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True},
+    "torch's keywords": {"amsgrad": True, "maximize": True, "betas": (0.5, 0.5), "foreach": False, "fused": False},
+    "lr and torch's keywords": {"lr": RATES, "amsgrad": True, "maximize": True, "betas": (0.5, 0.5)},
     "equal values": {"lr": [0.01] * N, "eps": [1e-3] * N},
     "lr": {"lr": RATES},
     "lr with a zero": {"lr": [0.1, 0.0, 0.2, 0.0]},
@@ -99,15 +101,14 @@ def train(ensemble, optimizer, steps, scheduler=None):
             scheduler.step()
 
 
-@pytest.fixture(params=["small", "sliced", "large", "traced"])
+@pytest.fixture(params=["fused", "portable"])
 def path(request, monkeypatch):
-    """Sends small tensors down each path in turn."""
-    if request.param in ("sliced", "large"):
-        monkeypatch.setattr(optim_update, "LARGE", 5)
-    if request.param == "sliced":
-        monkeypatch.setattr(optim_update, "MIN_SLICE", 1)
-    if request.param == "traced":
-        monkeypatch.setattr(optim_update, "is_eager", lambda: False)
+    """Each form of the step in turn. The portable one runs as it would on a torch without the private kernels."""
+    if request.param == "portable":
+        monkeypatch.setattr(_torch, "fused_adam", None)
+        monkeypatch.setattr(_torch, "find", lambda path: None)
+        for name in ("add_", "addcmul", "addcmul_", "copy_", "div", "lerp_", "mul"):
+            monkeypatch.setattr(optim_update, f"_{name}", _torch.on_lists(name))
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -245,7 +246,8 @@ def test_the_format_of_a_checkpoint():
     torch.testing.assert_close(saved["state"], {0: {name: torch.tensor(value) for name, value in state.items()}})
     scale, beta2 = torch.tensor([[1, 0.5], [0.5, 0.75]], dtype=torch.float64)
     group = {"lr": 0.5, "lr_scale": scale, "betas": (0.5, beta2), "eps": 1e-8, "weight_decay": 0.0}
-    torch.testing.assert_close(saved["param_groups"], [group | {"decoupled_weight_decay": False, "params": [0]}])
+    switches = dict.fromkeys(["amsgrad", "maximize", "decoupled_weight_decay"], False)
+    torch.testing.assert_close(saved["param_groups"], [group | switches | {"params": [0]}])
 
 
 def test_a_loaded_state_is_a_copy():
@@ -346,7 +348,7 @@ def test_other_mistakes_change_nothing():
     before = copy.deepcopy((optimizer.state_dict(), ensemble.state_dict()))
     with pytest.raises(IndexError, match="index 4 is out of range"):
         optimizer.set_member_settings(4, eps=0.1)
-    with pytest.raises(TypeError, match="got rate"):
+    with pytest.raises(TypeError, match="'rate'"):
         optimizer.set_member_settings(0, rate=0.1)
     with pytest.raises(ValueError, match="holds the rate at 0"):
         optimizer.set_member_settings(0, lr=0.1)
@@ -367,3 +369,129 @@ def test_a_group_that_was_edited_wrongly(name, value, message):
     with pytest.raises((TypeError, ValueError), match=message):
         train(ensemble, optimizer, [1])
     assert not any(value.any() for state in optimizer.state.values() for value in state.values())
+
+
+def test_a_differentiable_step_and_a_switch_that_is_text_are_refused():
+    with pytest.raises(ValueError, match="cannot be differentiated"):
+        optim.Adam(build().parameters(), differentiable=True)
+    with pytest.raises(TypeError, match="amsgrad must be True or False"):
+        optim.Adam(build().parameters(), amsgrad="False")
+
+
+def new_data(p, group, state):
+    p.data = p.data * 2
+
+
+def transposed_data(p, group, state):
+    p.data = p.data.mT.contiguous().mT
+
+
+def new_moment(p, group, state):
+    state["exp_avg"] = state["exp_avg"] + 1
+
+
+def new_moment_data(p, group, state):
+    state["exp_avg"].data = state["exp_avg"] + 1
+
+
+def other_setting(p, group, state):
+    group.update(eps=0.5, weight_decay=0.3, betas=(0.5, 0.6), maximize=True)
+
+
+CHANGES = {
+    "data": new_data,
+    "strides": transposed_data,
+    "moment": new_moment,
+    "moment's data": new_moment_data,
+    "count": lambda p, group, state: state["step"].fill_(7),
+    "no state": lambda p, group, state: state.clear(),
+    "settings": other_setting,
+    "fewer parameters": lambda p, group, state: group["params"].pop(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", ["uniform", "lr"])
+@pytest.mark.parametrize("reset", [False, True])
+def test_a_change_between_two_steps_is_followed(name, change, reset):
+    pair = Pair(build(), **SETTINGS[name])
+    pair.step()
+    if reset:
+        pair.reset(1)
+    pair.step()
+    for optimizer in (pair.optimizer, *pair.stock):
+        group = optimizer.param_groups[0]
+        CHANGES[change](group["params"][0], group, optimizer.state[group["params"][0]])
+    pair.step()
+    pair.step(strided=True)
+    pair.step(skip=["1.bias"])
+    pair.step()
+
+
+def test_edits_of_one_members_count_and_rate_are_followed():
+    pair = Pair(build(), lr=RATES)
+    pair.step()
+    pair.optimizer.state[pair.ensemble[0].bias]["step"][2] = 50
+    pair.stock[2].state[pair.members[2][0].bias]["step"].fill_(50)
+    pair.step()
+    pair.optimizer.param_groups[0]["lr_scale"][1] = 3
+    pair.stock[1].param_groups[0]["lr"] = 0.3
+    pair.step()
+    pair.optimizer.param_groups = [dict(pair.optimizer.param_groups[0], lr_scale=2.0)]
+    for stock in pair.stock:
+        stock.param_groups[0]["lr"] = 0.2
+    pair.step()
+
+
+@pytest.mark.parametrize("name", ["uniform", "lr"])
+def test_a_module_that_is_converted_between_two_steps(name):
+    pair = Pair(build(), **SETTINGS[name])
+    pair.step()
+    for module in (pair.ensemble, *pair.members):
+        module.float()
+    for stock in pair.stock:
+        stock.load_state_dict(stock.state_dict())  # which converts the state
+    pair.step(rtol=1e-5, atol=1e-6)
+
+
+def test_a_parameter_of_a_new_shape_is_refused():
+    weight = nn.Parameter(torch.zeros(2, 3))
+    weight.grad, optimizer = torch.ones(2, 3), optim.Adam([weight])
+    optimizer.step()
+    weight.data = torch.zeros(2, 300)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"now \[2, 300\] on cpu, unlike its gradient or its state"):
+            optimizer.step()
+        weight.grad = torch.ones(2, 300)
+
+
+def test_a_step_in_inference_mode_does_not_spoil_the_next():
+    pair = Pair(build(), lr=RATES)
+    pair.step()
+    pair.reset(0)
+    pair.step()
+    pair.optimizer.set_member_settings(0, lr=RATES[0])
+    with torch.inference_mode():
+        for optimizer in (pair.optimizer, *pair.stock):
+            optimizer.step()
+    pair.step()
+
+
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("name", ["uniform", "lr", "all"])
+def test_under_a_grad_scaler(name, unscale):
+    ensemble = build(dtype=torch.float32)
+    twin, scaler = copy.deepcopy(ensemble), torch.amp.GradScaler("cpu", init_scale=8.0)
+    optimizer, unscaled = (optim.Adam(module.parameters(), **SETTINGS[name]) for module in (ensemble, twin))
+    for step in range(5):
+        overflows = step in (0, 2)
+        optimizer.zero_grad()
+        loss = ensemble(torch.full((2, N, 3), step / 10)).square().sum()
+        scaler.scale(loss * (torch.inf if overflows else 1)).backward()
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        train(twin, unscaled, [] if overflows else [step])
+        torch.testing.assert_close(flat_parameters(ensemble), flat_parameters(twin))
+    torch.testing.assert_close(optimizer.state_dict(), unscaled.state_dict())

@@ -1,4 +1,4 @@
-"""A whole REDQ update compiles as one graph, and never waits for the device."""
+"""A whole REDQ update compiles as one graph."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from alf_lite import (
     call_members,
@@ -95,37 +95,31 @@ def test_a_schedule_recompiles_at_most_once(lr, graphs):
     torch.testing.assert_close(*weights, rtol=1e-5, atol=0)
 
 
-class NoWaiting(TorchDispatchMode):
-    """The meta device refuses to be read. This also refuses a blocking copy to it, which on a GPU waits."""
+@pytest.mark.parametrize("lr", [0.01, RATES, torch.tensor(0.01)], ids=["uniform", "per member", "tensor"])
+def test_the_graph_has_nothing_on_the_host(lr):
+    devices = []
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and result.device != args[0].device:
-            assert kwargs.get("non_blocking")
-        return result
+    def look(graph, inputs):
+        found = [node.meta.get("example_value") for node in graph.graph.nodes]
+        devices.extend(value.device.type for value in tree_leaves(found) if isinstance(value, torch.Tensor))
+        return graph
 
-
-@pytest.mark.parametrize("lr", [0.01, RATES], ids=["uniform", "per member"])
-@pytest.mark.parametrize("indices", [torch.empty(2, dtype=torch.int64, device="meta"), torch.tensor([7, 2]), [7, 2]])
-def test_nothing_is_read_from_the_device(lr, indices):
-    agent, (inputs, rewards, _) = Agent(lr, "meta"), batch("meta")
-    with NoWaiting():
-        for limits in (RATES, torch.ones(10, device="meta")):
-            assert agent.update(inputs, rewards, indices).is_meta
-            assert clip_grad_norm_(agent.critics, limits).is_meta
-    assert all(state["step"].tolist() == [2] * 10 for state in agent.optimizer.state.values())
+    agent = Agent(lr, "meta")
+    torch.compile(agent.update, backend=look, fullgraph=True)(*batch("meta"))
+    assert set(devices) == {"meta"}
+    # The compiler makes no CUDA graph of code that writes to tensors which may move.
+    assert all(t._dynamo_static_input_type for state in agent.optimizer.state.values() for t in state.values())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("lr", [0.01, RATES], ids=["uniform", "per member"])
-def test_nothing_synchronises_on_cuda(lr):
-    agent, args = Agent(lr, "cuda"), batch("cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = agent.update(*args)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+def test_compiled_and_eager_steps_alternate():
+    weights = [nn.Parameter(torch.zeros(10)) for _ in range(2)]
+    mixed, eager = (optim.Adam([weight], RATES) for weight in weights)
+    compiled = torch.compile(lambda: mixed.step(), backend="aot_eager", fullgraph=True)
+    for step in (mixed.step, compiled, compiled, mixed.step, compiled, mixed.step):
+        weights[0].grad = weights[1].grad = torch.randn(10)
+        step()
+        eager.step()
+    torch.testing.assert_close(*weights, rtol=1e-5, atol=1e-8)
 
 
 def test_on_fake_tensors():
