@@ -1,14 +1,30 @@
 """Convolutions and transposed convolutions in one to three dimensions."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from alf_lite.kernels.context import check_channels, is_recording, is_shared, is_transformed, with_contiguous_grad
+from alf_lite.kernels import routine
+from alf_lite.kernels.context import (
+    check_channels,
+    is_eager,
+    is_recording,
+    is_shared,
+    is_transformed,
+    is_tunable,
+    with_contiguous_grad,
+)
+from alf_lite.kernels.cpu import conv as compiled
+from alf_lite.kernels.cpu.loading import ready
 from alf_lite.kernels.layout import channels_last
 from alf_lite.kernels.shapes import check_stacked, check_weight
+
+MAX_PATCHES = 100_000
+"""The compiled form takes images whose patches hold at most this many floats, so that they stay in the cache."""
+
+Setting: TypeAlias = int | str | Sequence[int]
 
 _ORDINARY = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -21,7 +37,7 @@ def conv(
     bias: Tensor | None,
     groups: int = 1,
     relu: bool = False,
-    **settings: Any,
+    **settings: Setting,
 ) -> Tensor:
     """``function``, one of torch's ``conv*d`` and ``conv_transpose*d``, for each member; then ReLU if asked."""
     transposed = function in _TRANSPOSED
@@ -31,8 +47,48 @@ def conv(
     inputs, outputs = weight.shape[2] * groups, weight.shape[1]
     check_channels(x, outputs if transposed else inputs, (dims,))
     check_weight("bias", bias, (n, inputs if transposed else outputs))
+    options = _options(x, weight, bias, **settings) if function is torch.conv2d and groups == 1 else None
+    if options is None:
+        return _portable(function, x, weight, bias, groups, relu, **settings)
+    if is_shared(x):  # the kernel wants the channels innermost, and would move them again for each member
+        x = channels_last(x[:, 0]).unsqueeze(1).expand_as(x)
+    fused = relu and is_eager()
+    y = routine.run("conv", f"{options} {int(fused)}", [x, weight, bias])[0]
+    return y.relu() if relu and not fused else y
+
+
+def _options(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Setting = 1, padding: Setting = 0, dilation: Setting = 1
+) -> str | None:
+    """The strides and paddings as text, if the compiled form takes this convolution."""
+    if not (is_tunable(x, weight, weight if bias is None else bias) and x.numel() and weight.numel()):
+        return None
+    (down, across), (top, left), kernel = _pair(stride), _pair(padding), weight.shape[3:]
+    if min(down, across) < 1 or min(top, left) < 0 or _pair(dilation) != (1, 1):
+        return None
+    height, width = (x.shape[3] + 2 * top - kernel[0]) // down + 1, (x.shape[4] + 2 * left - kernel[1]) // across + 1
+    small = height > 0 and width > 0 and height * width * weight.shape[2:].numel() <= MAX_PATCHES
+    return f"{down} {across} {top} {left}" if small and ready(compiled.KERNELS) else None
+
+
+def _pair(setting: Setting) -> tuple[int, ...]:
+    """A setting for the height and the width. Any other form, such as ``"same"``, gives negative numbers."""
+    pair = tuple(setting) if isinstance(setting, (tuple, list)) else (setting, setting)
+    return pair if len(pair) == 2 and type(pair[0]) is type(pair[1]) is int else (-1, -1)  # type: ignore[return-value]
+
+
+def _portable(
+    function: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    groups: int,
+    relu: bool,
+    **settings: Setting,
+) -> Tensor:
+    n = weight.shape[0]
     filters, bias = with_contiguous_grad(weight).flatten(0, 1), None if bias is None else bias.flatten()
-    if is_shared(x) and groups == 1 and not transposed:
+    if is_shared(x) and groups == 1 and function not in _TRANSPOSED:
         x = x.select(1, 0)  # one ordinary convolution, with all the members' filters
     else:
         x, groups = _merge_channels(x), groups * n
@@ -52,3 +108,13 @@ def _merge_channels(x: Tensor) -> Tensor:
     if x.is_cpu and x.ndim > 4 and not is_recording() and x.stride(1) != x.stride(2) * x.shape[2]:
         return x.movedim((1, 2), (-2, -1)).contiguous().flatten(-2).movedim(-1, 1)
     return x.flatten(1, 2)
+
+
+def _reference(options: str, inputs: routine.Tensors) -> list[Tensor]:
+    (x, weight, bias), (down, across, top, left, relu) = inputs, map(int, options.split())
+    return [_portable(torch.conv2d, x, weight, bias, 1, bool(relu), stride=(down, across), padding=(top, left))]
+
+
+routine.ROUTINES["conv"] = routine.Routine(
+    lambda _: 1, compiled.allocate, compiled.forward, compiled.backward, _reference
+)

@@ -13,9 +13,15 @@ from torch import Tensor
 
 from alf_lite import _torch
 from alf_lite.errors import InputError
-from alf_lite.kernels.context import is_eager, with_contiguous_grad
+from alf_lite.kernels import routine
+from alf_lite.kernels.context import is_eager, is_tunable, with_contiguous_grad
+from alf_lite.kernels.cpu import recurrent as compiled
+from alf_lite.kernels.cpu.loading import ready
 from alf_lite.kernels.linear import linear
 from alf_lite.kernels.shapes import check_weight
+
+# The compiled form first rearranges the weights, which a single step repays from this many rows.
+MIN_ROWS = 1
 
 Kind: TypeAlias = Literal["lstm", "gru"]
 State: TypeAlias = Tensor | tuple[Tensor, ...]
@@ -28,6 +34,8 @@ def cell(kind: Kind, x: Tensor, state: State | None, *weights: Tensor | None) ->
         raise InputError(f"expected input [B, n, features], got {list(x.shape)}")
     checked = _checked(kind, x, weights)
     parts = _parts(kind, state, x, (*x.shape[:2], checked[1].shape[2]))
+    if x.shape[0] >= MIN_ROWS and _is_compiled(x, parts, checked):
+        return _joined(routine.run("recurrent", kind, [x.unsqueeze(0), None, *checked, *parts])[1:])
     return _joined(_steps(kind, x.unsqueeze(0), parts, checked, None)[1])
 
 
@@ -123,13 +131,28 @@ def _joined(parts: Sequence[Tensor]) -> State:
     return tuple(parts) if len(parts) > 1 else parts[0]
 
 
-def _sequence(kind: Kind, x: Tensor, state: Sequence[Tensor], weights: Weights, reset: Tensor | None) -> list[Tensor]:
-    outputs, last = _steps(kind, x, state, weights, reset)
+def _sequence(
+    kind: Kind, x: Tensor, state: Sequence[Tensor], weights: Weights, reset: Tensor | None
+) -> Sequence[Tensor]:
+    """Every ``h``, and then the parts of the last state."""
+    if _is_compiled(x, state, weights):
+        return routine.run("recurrent", kind, [x, None if reset is None else reset.float(), *weights, *state])
+    return _portable(kind, [x, reset, *weights, *state])
+
+
+def _is_compiled(x: Tensor, state: Sequence[Tensor], weights: Weights) -> bool:
+    tensors = [x, *state, *[weight for weight in weights if weight is not None]]
+    return is_tunable(*tensors) and x.numel() > 0 and state[0].numel() > 0 and ready(compiled.KERNELS)
+
+
+def _portable(kind: str, inputs: routine.Tensors) -> list[Tensor]:
+    x, reset, w_ih, w_hh, b_ih, b_hh, *state = inputs
+    outputs, last = _steps(kind, x, state, (w_ih, w_hh, b_ih, b_hh), None if reset is None else reset.bool())
     return [torch.stack(outputs, 1).permute(1, 2, 0, 3), *last]
 
 
 def _steps(
-    kind: Kind, x: Tensor, state: Sequence[Tensor], weights: Weights, reset: Tensor | None
+    kind: str, x: Tensor, state: Sequence[Tensor], weights: Weights, reset: Tensor | None
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The portable form: each step's ``h`` as ``[n, B, H]``, and the last state."""
     w_ih, w_hh, b_ih, b_hh = weights
@@ -168,7 +191,7 @@ def _gru(projected: Tensor, recurrent: Tensor, state: Sequence[Tensor]) -> list[
     return [new + (x_z + h_z).sigmoid() * (state[0] - new)]
 
 
-def _fused_cell(kind: Kind, gates: Tensor) -> Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]] | None:
+def _fused_cell(kind: str, gates: Tensor) -> Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]] | None:
     """``_lstm`` or ``_gru`` as one operator, where torch has it for the device. It takes ``[n * B, gates]`` first."""
     if not (is_eager() and type(gates) is Tensor and gates.is_floating_point() and gates.numel()):
         return None
@@ -183,3 +206,8 @@ def _fused_cell(kind: Kind, gates: Tensor) -> Callable[[Tensor, Tensor, Sequence
         return [part.view(state[0].shape) for part in parts]
 
     return advance
+
+
+routine.ROUTINES["recurrent"] = routine.Routine(
+    lambda kind: 3 if kind == "lstm" else 2, compiled.allocate, compiled.forward, compiled.backward, _portable
+)

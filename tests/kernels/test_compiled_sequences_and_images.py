@@ -1,0 +1,83 @@
+"""The compiled recurrence and convolution: right on any shape, strides and thread count, and within their memory."""
+
+import math
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import alf_lite
+from alf_lite import layers, networks
+from alf_lite.errors import InputError
+from alf_lite.kernels.cpu import loading
+from tests.kernels.random_cases import Memory, check_convolution, check_recurrence
+
+pytestmark = pytest.mark.skipif(loading.obstacle("product") is not None, reason="the kernels cannot run here")
+each_check = pytest.mark.parametrize("check", [check_recurrence, check_convolution])
+# A plain module, and the shape of an input that its members share.
+EXAMPLES = {
+    "lstm": lambda: (networks.LSTMCell(4, 8), (6, 40, 4)),
+    "gru": lambda: (networks.GRUCell(4, 8), (6, 40, 4)),
+    "conv": lambda: (
+        networks.Sequential(layers.Conv2D(2, 4, 3), input_tensor_spec=alf_lite.TensorSpec((2, 6, 6))),
+        (2, 20, 2, 6, 6),
+    ),
+}
+
+
+@each_check
+@pytest.mark.parametrize("seed", range(40))
+def test_random_cases(check, seed):
+    check(seed)
+
+
+def test_random_cases_with_the_blocks_of_the_other_instruction_set():
+    other = os.environ | {"ALF_LITE_KERNELS": "avx2" if loading.INSTRUCTIONS == "avx512" else "avx512"}
+    command = [sys.executable, "-m", "tests.kernels.random_cases", "25"]
+    subprocess.run(command, env=other, cwd=Path(__file__).parents[2], check=True)
+
+
+@each_check
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 1e30])
+@pytest.mark.parametrize("seed", range(100, 105))
+def test_one_extreme_input_spreads_as_in_torch(check, value, seed):
+    check(seed, lambda x: x.__setitem__(tuple(size // 2 for size in x.shape), value))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("scale, steps", [(1.0, 200), (1e-20, 3)])
+def test_long_sequences_and_tiny_inputs_keep_float32_accuracy(kind, scale, steps):
+    members, x = [kind(4, 8, bias=False) for _ in range(3)], scale * torch.randn(steps, 2, 3, 4)
+    with torch.no_grad():
+        got = alf_lite.stack(members)(x)[0]
+        wanted = torch.stack([member.double()(x[:, :, i].double())[0] for i, member in enumerate(members)], 2)
+    assert_close(got.double(), wanted, rtol=0, atol=1e-6 * scale)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("n", [1, 5])
+def test_every_thread_has_work(name, n):
+    (plain, shape), memory = EXAMPLES[name](), Memory(random.Random(0))
+    ensemble = plain.make_parallel(n)
+    with memory.in_use():
+        torch.set_num_threads(16)
+        ensemble.unroll(torch.randn(shape))[0].sum().backward()
+    assert [call[1:] for call in memory.launched] == [("forward", 16), ("backward", 16), ("gather", 16)]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_weight_that_changes_between_the_passes_is_refused(name):
+    plain, shape = EXAMPLES[name]()
+    for position in range(len(list(plain.parameters()))):
+        for spoil in (lambda w: setattr(w, "data", w[:, :1].clone()), lambda w: w.untyped_storage().resize_(4)):
+            ensemble = plain.make_parallel(3)
+            loss = ensemble.unroll(torch.randn(shape))[0].sum()
+            spoil(list(ensemble.parameters())[position])
+            with pytest.raises(InputError):
+                loss.backward()
