@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from alf_lite import layers, make_parallel_input
-from alf_lite.kernels import conv, layout
+from alf_lite.kernels import conv
+from alf_lite.kernels.cpu.loading import ready
 
 
-@pytest.fixture(params=["grouped", "shared", "grouped, transposing", "shared, transposing"])
-def path(request, monkeypatch):
-    monkeypatch.setattr(layout, "MIN_ELEMENTS", 1 if "," in request.param else math.inf)
+@pytest.fixture(params=["grouped", "shared", "grouped, compiled", "shared, compiled"])
+def path(request, tuned, monkeypatch):
+    if "compiled" not in request.param:
+        monkeypatch.setattr(conv, "MAX_PATCHES", 0)
     return request.param
 
 
@@ -48,8 +50,9 @@ def test_other_forms_of_the_settings(path, options):
 
 
 @pytest.mark.parametrize("channels", [1, 2])
-def test_the_output_is_channels_last(path, channels):
-    assert layers.Conv2D(channels, 5, 3).make_parallel(3)(draw(path, 4, channels)).stride(2) == 1
+def test_the_output_is_channels_last_on_onednn_and_contiguous_otherwise(path, channels):
+    y = layers.Conv2D(channels, 5, 3).make_parallel(3)(draw(path, 4, channels))
+    assert y.transpose(0, 1).is_contiguous() if "compiled" in path and ready("conv_kernels") else y.stride(2) == 1
 
 
 def test_nan_in_one_member_reaches_no_other(path):
