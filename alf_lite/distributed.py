@@ -36,7 +36,8 @@ def shard_members(ensemble: nn.Module, mesh: Any = None) -> "Sharded":
 
     Args:
         ensemble: Any ensemble. It is left as it was, and may be on the CPU while the mesh is on GPUs.
-        mesh: A ``DeviceMesh`` with one dimension. The default is all ranks, on the ensemble's type of device.
+        mesh: A ``DeviceMesh`` with one dimension. The default is all ranks, on the ensemble's type of device,
+            or on the GPUs if the process group has only NCCL.
 
     Example, under ``torchrun``::
 
@@ -52,10 +53,16 @@ def shard_members(ensemble: nn.Module, mesh: Any = None) -> "Sharded":
         raise RuntimeError("shard_members needs a process group; call torch.distributed.init_process_group() first")
     if any(isinstance(tensor, DTensor) for _, tensor in all_tensors(ensemble)):
         raise ValueError("this ensemble is sharded already")
-    mesh = init_device_mesh(devices[0], (dist.get_world_size(),)) if mesh is None else mesh
+    mesh = init_device_mesh(_mesh_device(devices[0]), (dist.get_world_size(),)) if mesh is None else mesh
     if getattr(mesh, "ndim", None) != 1:
         raise ValueError(f"mesh must be a DeviceMesh with one dimension, such as mesh['members']; got {mesh!r}")
     return Sharded(ensemble, _Share(mesh, shape_of(ensemble)[0]))
+
+
+def _mesh_device(preferred: str) -> str:
+    """A type of device for which the default process group has a back end."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    return preferred if preferred in served else served[0]
 
 
 class Sharded(nn.Module):

@@ -138,7 +138,9 @@ class BoundedTensorSpec(TensorSpec):
         self._describe(shape, dtype)
         # Kept as Python numbers, so that nothing can write into them.
         vars(self).update(_minimum=self._bound("minimum", minimum), _maximum=self._bound("maximum", maximum))
-        if not (self.minimum <= self.maximum).all():
+        # torch cannot order the wider unsigned integers.
+        wide = torch.float64 if self.dtype in (torch.uint16, torch.uint32, torch.uint64) else self.dtype
+        if not (self.minimum.to(wide) <= self.maximum.to(wide)).all():
             raise ValueError(f"minimum must not exceed maximum, got {minimum} and {maximum}")
 
     def _bound(self, name: str, value: Any) -> Any:
@@ -169,7 +171,7 @@ class BoundedTensorSpec(TensorSpec):
         return torch.tensor(self._maximum, dtype=self.dtype, device="cpu")
 
     def sample(self, outer_dims: Sequence[int] | None = None) -> Tensor:
-        """Values drawn uniformly within the bounds, of shape ``[*outer_dims, *shape]``."""
+        """Values sampled uniformly within the bounds, of shape ``[*outer_dims, *shape]``."""
         low, high = self.minimum.double(), self.maximum.double()
         if not (high - low).isfinite().all():
             raise ValueError(f"cannot sample uniformly between the infinite bounds of {self}")
@@ -183,11 +185,15 @@ class BoundedTensorSpec(TensorSpec):
 
 
 def from_gym_space(space: Any) -> nest.Nest:
-    """The spec of a Gymnasium ``Box``, ``Discrete``, ``Dict`` or ``Tuple``. float64 boxes become float32."""
+    """The spec of a Gymnasium ``Box``, ``Discrete``, ``Dict`` or ``Tuple``.
+
+    A float64 box becomes float32, with its bounds rounded inwards, so that what fits the spec also fits the box.
+    """
     kinds = {base.__name__ for base in type(space).__mro__}  # by name, so that Gymnasium stays optional
     if "Box" in kinds:
-        dtype = "float32" if space.dtype.name == "float64" else space.dtype.name
-        return BoundedTensorSpec(space.shape, dtype, space.low, space.high)
+        if space.dtype.name == "float64":
+            return BoundedTensorSpec(space.shape, torch.float32, *_round_inwards(space.low, space.high))
+        return BoundedTensorSpec(space.shape, space.dtype.name, space.low, space.high)
     if "Discrete" in kinds:
         return BoundedTensorSpec((), torch.int64, int(space.start), int(space.start + space.n - 1))
     if "Dict" in kinds and isinstance(space.spaces, Mapping):
@@ -195,6 +201,16 @@ def from_gym_space(space: Any) -> nest.Nest:
     if "Tuple" in kinds:
         return tuple(from_gym_space(part) for part in space.spaces)
     raise TypeError(f"expected a Box, Discrete, Dict or Tuple space, got {space!r}")
+
+
+def _round_inwards(low: object, high: object) -> tuple[Tensor, Tensor]:
+    """float32 bounds within these float64 ones, or the nearest where no float32 lies between them."""
+    low, high = (torch.tensor(bound, dtype=torch.float64, device="cpu") for bound in (low, high))
+    near_low, near_high = low.float(), high.float()
+    inner_low = near_low.where(near_low >= low, near_low.nextafter(near_high))
+    inner_high = near_high.where(near_high <= high, near_high.nextafter(near_low))
+    fits = inner_low <= inner_high
+    return inner_low.where(fits, near_low), inner_high.where(fits, near_high)
 
 
 def check_specs(name: str, specs: nest.Nest) -> nest.Nest:

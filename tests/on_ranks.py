@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from alf_lite import InputError, Shared, make_parallel, make_parallel_input, optim, polyak_update
+from alf_lite import InputError, Shared, clip_grad_norm_, make_parallel, make_parallel_input, optim, polyak_update
 from alf_lite.core.values import map_tensors
 from alf_lite.distributed import shard_members
 from tests.catalogue import CASES
@@ -54,6 +54,8 @@ def train(module, optimizer, batches):
     for args in batches:
         optimizer.zero_grad()
         loss_of(module(*map_tensors(torch.clone, args))).backward()
+        if isinstance(optimizer, optim.Adam):
+            clip_grad_norm_(module.parameters(), 0.5)
         optimizer.step()
 
 
@@ -146,7 +148,7 @@ def sharded_training(directory):
     optimizers = [
         torch.optim.Adam,
         lambda p: torch.optim.SGD(p, 0.01, 0.9),
-        lambda p: optim.Adam(p, [0.1, 0.2, 0.3, 0.4]),
+        lambda p: optim.Adam(p, [0.1, 0.2, 0.3, 0.4], weight_decay=0.1, amsgrad=True),
     ]
     for name, make in zip(each(["CriticNetwork", "nn.Sequential-conv", "foreign-critic"]), optimizers, strict=True):
         ensemble, args = build(name, 4)

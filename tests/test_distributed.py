@@ -67,6 +67,21 @@ def test_what_cannot_be_sharded_is_refused():
         shard_members(make_parallel(nn.Linear(4, 2), 3))
 
 
+@needs_gloo
+@pytest.mark.parametrize(
+    ("backends", "device"), [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu"), ("cpu:gloo,cuda:gloo", "cpu")]
+)
+def test_the_default_mesh_is_on_a_device_that_the_process_group_serves(monkeypatch, backends, device):
+    def init_device_mesh(device_type, shape):
+        raise LookupError(f"{device_type} {shape}")
+
+    for name, value in {"is_initialized": True, "get_world_size": 2, "get_backend_config": backends}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    monkeypatch.setattr(distributed, "init_device_mesh", init_device_mesh)
+    with pytest.raises(LookupError, match=rf"{device} \(2,\)"):
+        shard_members(make_parallel(nn.Linear(4, 2), 3))
+
+
 def test_the_module_loads_where_torch_has_no_distributed_package(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
     names = runpy.run_path(distributed.__file__)

@@ -115,14 +115,36 @@ def test_bad_specs(build, error, message):
 
 
 def test_from_gym_space():
+    largest = np.finfo(np.float32).max
     space = spaces.Dict(
         pixels=spaces.Box(0, 255, (3, 2, 2), np.uint8),
         rest=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(-np.inf, np.array([1, 1e300]), dtype=np.float64)]),
     )
     assert from_gym_space(space) == {
         "pixels": BoundedTensorSpec((3, 2, 2), "uint8", 0, 255),
-        "rest": (BoundedTensorSpec((), "int64", -1, 1), BoundedTensorSpec((2,), "float32", -np.inf, [1, np.inf])),
+        "rest": (BoundedTensorSpec((), "int64", -1, 1), BoundedTensorSpec((2,), "float32", -np.inf, [1, largest])),
     }
+
+
+@pytest.mark.parametrize(("low", "high"), [(-0.1, 0.1), (0.1, 0.7), (-0.7, -0.3), (-1e300, 1e-60), (-1, np.inf)])
+def test_the_bounds_of_a_float64_box_are_inside_it(low, high):
+    box = spaces.Box(low, high, (), np.float64)
+    spec = from_gym_space(box)
+    for bound, outwards in ((spec.minimum, -np.inf), (spec.maximum, np.inf)):
+        assert box.contains(bound.numpy())
+        assert bound.isinf() or not box.contains(bound.nextafter(torch.tensor(outwards)).numpy())
+
+
+def test_a_float64_box_with_no_float32_in_it():
+    assert from_gym_space(spaces.Box(0.1, 0.1, (2,), np.float64)) == BoundedTensorSpec((2,), "float32", 0.1, 0.1)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64", "int8", "float16", "bool"])
+def test_a_box_of_each_dtype(dtype):
+    box = spaces.Box(0, 1, (3,), dtype)
+    spec = from_gym_space(box)
+    assert spec == BoundedTensorSpec((3,), dtype, 0, [1, 1, 1])
+    assert box.contains(spec.sample().numpy())
 
 
 def test_make_parallel_spec_keeps_dtype_and_bounds():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from alf_lite import initializers, layers, networks, specs
+from alf_lite import initializers, layers, networks, optim, specs
 from alf_lite.config import internals
 from alf_lite.config.freezing import freeze, freezing
 from alf_lite.core.ensembles import make_parallel
@@ -77,6 +77,7 @@ def _register_ours() -> None:
         for cls in (getattr(package, name) for name in package.__all__):
             if isinstance(cls, type) and cls not in (layers.Layer, networks.Network):
                 _configure_in_place(cls, package.__name__)
+    _configure_in_place(optim.Adam, "alf_lite.optim")
     for name in initializers.__all__:
         _add(getattr(initializers, name), f"alf_lite.initializers.{name}")
     _add(freezing(make_parallel), "alf_lite.make_parallel")

@@ -162,10 +162,10 @@ class Adam(_torch.OptimizerProtocols, torch.optim.Optimizer):
         scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         with torch.no_grad():
             # Every group is checked before any is updated.
-            batches = [plan.prepare(groups, position, self.state) for position, plan in enumerate(self._plans)]
-            for group, parts in zip(groups, batches, strict=True):
-                for batch in parts:
-                    batch.step(group, scaling)
+            work = [plan.prepare(groups, position, self.state) for position, plan in enumerate(self._plans)]
+            for group, (batches, settings) in zip(groups, work, strict=True):
+                for batch in batches:
+                    batch.step(group, settings, scaling)
         return loss
 
     _torch.OptimizerProtocols.leave_unwrapped(step)

@@ -21,14 +21,14 @@ class Batch:
     def __init__(self) -> None:
         self.params: list[Tensor] = []
         self.states: list[State] = []
+        self.may_rest = False
         self.fused: FusedStep | None = None
 
-    def step(self, group: Group, scaling: Scaling) -> None:
+    def step(self, group: Group, settings: Settings, scaling: Scaling) -> None:
+        resting = self.may_rest
         if isinstance(group, RecordedGroup):  # a replay must be right whatever happens to the members later
             settings, resting = group.on_device(), type(self.params[0]) in (nn.Parameter, Tensor)
-        else:
-            settings, resting = read_settings(group), any(may_rest(p) for p in self.params)
-        if self.fused and resting and self.params[0].is_cpu:  # here it costs little to look
+        if self.fused and resting:  # this is on the CPU, where it costs little to look
             resting = any(left_out(p.grad).any() for p in self.params if p.grad is not None)
         if self.fused and not resting:
             self.fused(group, settings, scaling)
@@ -50,23 +50,23 @@ class Plan:
         for p in group["params"]:
             if states.get(p):
                 step = states[p]["step"]
-                aligned = type(step) is Tensor and not step.is_meta and _all_equal(step)
+                aligned = type(step) is Tensor and not step.is_meta and not _changes(step)
                 step = self._state_of(p, group, states)["step"]
                 self._aligned.update({p: (step, _torch.write_count(step))} if aligned else {})
             elif p.requires_grad:
                 self._state_of(p, group, states)
 
-    def prepare(self, groups: list[Group], position: int, states: States) -> list[Batch]:
-        """The batches for the next step of ``groups[position]``. Anything that would stop it is raised here."""
+    def prepare(self, groups: list[Group], position: int, states: States) -> tuple[list[Batch], Settings]:
+        """The batches and settings for the next step of ``groups[position]``. Any error is raised here."""
         group = groups[position]
         settings = read_settings(group)
         if torch.compiler.is_compiling() or isinstance(group, RecordedGroup) or not group["params"]:
-            return self._sort(group, states)
+            return self._sort(group, states), settings
         if _is_recorded(group["params"][0]):
             batches = self._sort(group, states)
             groups[position] = RecordedGroup(group, self._spare)
             self._key, self._spare = None, self._spare[:0]
-            return batches
+            return batches, settings
         key = _fingerprint(group, settings, states)
         if key is None or key != self._key:
             self._key, self._batches = None, []
@@ -76,7 +76,7 @@ class Plan:
                 for batch in self._batches if key is not None else ():
                     self._fuse(batch, group, settings)
             self._key = _fingerprint(group, settings, states)
-        return self._batches
+        return self._batches, settings
 
     def _place(self, group: Group) -> None:
         """Keep the group's settings beside its parameters."""
@@ -105,6 +105,7 @@ class Plan:
                 batches[kind] = Batch()
             batches[kind].params.append(p)
             batches[kind].states.append(state)
+            batches[kind].may_rest = batches[kind].may_rest or may_rest(p)
         return list(batches.values())
 
     def _state_of(self, p: Tensor, group: Group, states: States) -> State:
@@ -129,19 +130,23 @@ class Plan:
         return state
 
     def _fuse(self, batch: Batch, group: Group, settings: Settings) -> None:
-        if not batch.params[0].is_cpu and any(map(may_rest, batch.params)):
+        if batch.may_rest and not batch.params[0].is_cpu:
             return
-        aligned = True
+        cuts: set[int] = set()
         for p, state in zip(batch.params, batch.states, strict=True):
             step, (known, version) = state["step"], self._aligned.get(p, (None, None))
-            unchanged = known is step and version == _torch.write_count(step)
-            aligned = aligned and (_all_equal(step) if step.is_cpu else unchanged or not step.ndim)
-        if can_fuse(batch.params, batch.states, settings, aligned):
-            batch.fused = FusedStep(batch.params, batch.states, group, aligned)
+            if step.is_cpu:
+                cuts.update(_changes(step))
+            elif known is not step or version != _torch.write_count(step):
+                cuts.update(range(1, step.numel()))
+        if can_fuse(batch.params, batch.states, settings, sorted(cuts)):
+            batch.fused = FusedStep(batch.params, batch.states, group, sorted(cuts))
 
 
-def _all_equal(counts: Tensor) -> bool:
-    return len(set(counts.flatten().tolist())) <= 1
+def _changes(counts: Tensor) -> list[int]:
+    """The members whose count is not that of the member before them."""
+    values = counts.flatten().tolist()
+    return [i for i in range(1, len(values)) if values[i] != values[i - 1]]
 
 
 def _is_recorded(parameter: Tensor) -> bool:
@@ -155,7 +160,8 @@ def _is_recorded(parameter: Tensor) -> bool:
 def _fingerprint(group: Group, settings: Settings, states: States) -> list[object] | None:
     """All that a plan depends on, or None if that cannot be read. A plan keeps these objects and addresses in use."""
     key: list[object] = [group["amsgrad"], *map(type, settings)]
-    if isinstance(scale := settings.lr_scale, Tensor):
+    scale = settings.lr_scale
+    if has_rates := isinstance(scale, Tensor):
         key += id(scale), _torch.write_count(scale), *[isinstance(v, Tensor) or not v for v in settings[-2:]]
     for p in group["params"]:
         grad = p.grad
@@ -163,11 +169,13 @@ def _fingerprint(group: Group, settings: Settings, states: States) -> list[objec
             continue
         if type(p) not in (nn.Parameter, Tensor) or grad.is_sparse:
             return None
-        key += id(p), p.data_ptr(), p.device, p.dtype, p.shape, p.is_contiguous()
-        key += type(grad), grad.device, grad.dtype, grad.shape, grad.is_contiguous()
-        for tensor in states[p].values():
-            version = _torch.write_count(tensor)
-            if version is None:
-                return None
-            key += tensor.data_ptr(), version
+        key += id(p), p.data_ptr(), p.dtype, p.shape, p.is_contiguous(), may_rest(p)
+        key += type(grad), grad.dtype, grad.shape, grad.is_contiguous()
+        for name, tensor in states[p].items():
+            key.append(tensor.data_ptr())
+            # With a rate for each member, the plan holds the last move, which is NaN for as long as a moment is.
+            if name == "step" or has_rates:
+                if (version := _torch.write_count(tensor)) is None:
+                    return None
+                key.append(version)
     return key

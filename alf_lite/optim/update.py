@@ -1,6 +1,5 @@
 """Adam's arithmetic, in two forms: a portable one that can take any step, and torch's fused kernel."""
 
-from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -14,9 +13,9 @@ State: TypeAlias = dict[str, Tensor]
 """A parameter's ``step``, and its moments under the names in ``MOMENTS``."""
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
-# Members whose counts differ go to the fused kernel as separate tensors, if there are at most this many of them,
-_FEW_MEMBERS = 32
-# or if each of those tensors has this many elements on average.
+# Members whose counts differ go to the fused kernel as separate slices, if a tensor has at most this many,
+_FEW_SLICES = 32
+# or if a slice has this many elements on average.
 _LARGE_SLICE = 8192
 
 _add_, _addcmul, _addcmul_, _copy_, _div, _lerp_, _mul, _sqrt = map(
@@ -109,11 +108,11 @@ def _real(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
 
 
-def can_fuse(params: list[Tensor], states: list[State], settings: Settings, aligned: bool) -> bool:
+def can_fuse(params: list[Tensor], states: list[State], settings: Settings, cuts: list[int]) -> bool:
     """Whether ``FusedStep`` can update these parameters, of one device, dtype and first axis, and is the faster.
 
     Args:
-        aligned: Whether all members of a parameter are known to have the same step count.
+        cuts: The members whose step count may differ from that of the member before them.
     """
     first = params[0]
     kernels = _torch.fused_adam, _torch.fused_adamw, _torch.foreach_add_, _torch.foreach_addcmul_, _torch.foreach_zero_
@@ -133,8 +132,7 @@ def can_fuse(params: list[Tensor], states: list[State], settings: Settings, alig
         exact = first.element_size() >= 4 and settings.eps and not settings.weight_decay
         if not exact or (isinstance(settings.lr, Tensor) and not first.is_cpu):
             return False
-    n = 1 if aligned else len(first)
-    return n <= _FEW_MEMBERS or sum(p.numel() for p in params) >= n * len(params) * _LARGE_SLICE
+    return len(cuts) < _FEW_SLICES or sum(p.numel() for p in params) >= len(cuts) * len(params) * _LARGE_SLICE
 
 
 class FusedStep:
@@ -145,11 +143,12 @@ class FusedStep:
     operator scales that into the weights.
     """
 
-    def __init__(self, params: list[Tensor], states: list[State], group: Group, aligned: bool) -> None:
-        self.params, self.aligned, self.scale, first = params, aligned, group["lr_scale"], params[0]
+    def __init__(self, params: list[Tensor], states: list[State], group: Group, cuts: list[int]) -> None:
+        self.params, self.cuts, self.scale, first = params, cuts, group["lr_scale"], params[0]
         # Writes through .data leave the version alone, so a new version means that someone else changed a count.
         self.counts = steps = [state["step"].data for state in states]
-        self.one = torch.ones((), dtype=torch.float32, device="cpu") if first.is_cpu else 1  # a number is slower there
+        # The CPU adds a list of tensors in less time than it adds a number.
+        self.one = [torch.ones_like(count) for count in self.counts] if first.is_cpu else 1
         self.moves: list[Tensor] = []
         if varies(self.scale):
             scale = upload(self.scale, first.device, first.dtype)
@@ -162,16 +161,17 @@ class FusedStep:
             # A GPU takes one launch for a whole list only if nothing in it is broadcast.
             scales = scales if first.is_cpu else [scale.contiguous() for scale in scales]
             self.products = [*params, *self.counts], [*self.moves, *ones], [*scales, *ones]
+        self.device = first.device
         self.targets = self._split(self.moves or [p.detach() for p in params])
         self.state = [self._split(tensors) for tensors in _moments(states, group)]
-        self.state.append([step.view(-1)[0] for step in steps] if aligned else self._split(steps))
+        self.state.append([part.view(-1)[0] for part in self._split(steps)])
 
-    def _split(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        return list(tensors) if self.aligned else [row for tensor in tensors for row in tensor.unbind()]
+    def _split(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [part for tensor in tensors for part in tensor.tensor_split(self.cuts)] if self.cuts else tensors
 
     def __call__(self, group: Group, settings: Settings, scaling: Scaling) -> None:
         lr, scale, beta1, beta2, eps, decay = settings
-        grad_scale, found_inf = scaling.to(self.params[0].device)
+        grad_scale, found_inf = scaling.to(self.device)
         kernel = _torch.fused_adamw if self.moves or group["decoupled_weight_decay"] else _torch.fused_adam
         if self.moves:
             rate, decay = 1.0, 1.0  # this decay takes the last move back to zero
@@ -180,7 +180,7 @@ class FusedStep:
         else:
             rate = lr if type(scale) is float and scale == 1 else lr * scale  # type: ignore[assignment]
             if isinstance(rate, Tensor):
-                rate = rate.item() if rate.is_cpu else upload(rate, self.params[0].device, torch.float32)
+                rate = rate.item() if rate.is_cpu else upload(rate, self.device, torch.float32)
             _torch.foreach_add_(self.counts, self.one)
         kernel(
             self.targets,

@@ -4,12 +4,13 @@ import copy
 import io
 import pickle
 
+import gin
 import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from alf_lite import _torch, flat_parameters, make_parallel, member, optim, reset_members
+from alf_lite import ConfigError, _torch, flat_parameters, load_config, make_parallel, member, optim, reset_members
 from alf_lite.optim import update as optim_update
 
 N = 4
@@ -378,6 +379,18 @@ def test_a_differentiable_step_and_a_switch_that_is_text_are_refused():
         optim.Adam(build().parameters(), amsgrad="False")
 
 
+def test_from_gin():
+    load_config([], ["Adam.lr = [0.4, 0.3, 0.2, 0.1]", "alf_lite.optim.Adam.amsgrad = True", "slow/Adam.lr = 0.01"])
+    optimizer = optim.Adam(build().parameters(), eps=0.5)
+    assert optimizer.member_settings(2) == {"lr": 0.2, "betas": (0.9, 0.999), "eps": 0.5, "weight_decay": 0}
+    assert optimizer.param_groups[0]["amsgrad"]
+    assert pickle.loads(pickle.dumps(optimizer)).member_settings(2)["lr"] == 0.2
+    with gin.config_scope("slow"):
+        assert optim.Adam(build().parameters()).member_settings(2)["lr"] == 0.01
+    with pytest.raises(ConfigError, match="rate"):
+        load_config([], ["Adam.rate = 0.1"])
+
+
 def new_data(p, group, state):
     p.data = p.data * 2
 
@@ -426,6 +439,17 @@ def test_a_change_between_two_steps_is_followed(name, change, reset):
     pair.step(strided=True)
     pair.step(skip=["1.bias"])
     pair.step()
+
+
+def test_a_member_whose_moments_are_cured_by_hand_recovers():
+    weight = nn.Parameter(torch.zeros(2))
+    optimizer = optim.Adam([weight], [0.1, 0.2])
+    weight.grad = torch.tensor([1.0, torch.nan])
+    optimizer.step()
+    for tensor in (weight.data, weight.grad, optimizer.state[weight]["exp_avg"], optimizer.state[weight]["exp_avg_sq"]):
+        tensor.nan_to_num_()
+    optimizer.step()
+    assert weight.tolist() == pytest.approx([-0.2, 0])
 
 
 def test_edits_of_one_members_count_and_rate_are_followed():
