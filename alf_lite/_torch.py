@@ -23,6 +23,31 @@ def write_count(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> tuple[Callable[..., Any], ...]:
+    """What ``register_hook`` has put on a tensor. Hooks can be added in public, but not listed."""
+    return tuple((getattr(tensor, "_backward_hooks", None) or {}).values())
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> tuple[Callable[..., Any], ...]:
+    """The same for ``register_post_accumulate_grad_hook``."""
+    return tuple((getattr(tensor, "_post_accumulate_grad_hooks", None) or {}).values())
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> tuple[Callable[..., Any], ...]:
+    """The same for ``register_forward_pre_hook``, by which the older weight and spectral norms work."""
+    return tuple(getattr(module, "_forward_pre_hooks", {}).values())
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor of which this one is a view. Nothing public tells."""
+    return getattr(tensor, "_base", None)
+
+
+def is_saved(module: torch.nn.Module, name: str) -> bool:
+    """Whether a buffer is persistent. ``state_dict`` would tell too, but it runs hooks and visits every child."""
+    return name not in getattr(module, "_non_persistent_buffers_set", ())
+
+
 # ---- Running under vmap ----
 
 # ---- Kernels ----

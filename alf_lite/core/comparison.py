@@ -1,25 +1,29 @@
 """What a module's attributes refer to, and whether two modules have the same settings."""
 
+import contextlib
 import dis
 import functools
+import inspect
 import numbers
 import reprlib
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from alf_lite.core.graph import DERIVED, STRUCTURE, all_tensors, own_tensors, tensor_attributes
-from alf_lite.core.record import is_ours, member_type, record_of, shape_of
+from alf_lite.core.record import is_ours, member_type, needs_wrapper, record_of, shape_of
 from alf_lite.core.values import SCALARS
 from alf_lite.errors import type_name
 
 # Attributes that say nothing about what a module computes.
 BOOKKEEPING = {*STRUCTURE, *DERIVED, "_record", "_non_persistent_buffers_set", "_name", "_name_depth", "_placement"}
+# Attributes that the ensemble reads itself, for all its members at once.
+_FOR_ALL = {*vars(nn.Module()), "_record", "ensemble_shape", "forward", "batch_first", "_input_spec", "_state_spec"}
 _ATOMS = (*SCALARS, type, types.ModuleType, types.CodeType)
 
 
@@ -28,6 +32,28 @@ def settings(node: nn.Module) -> dict[str, Any]:
     tensors, hooks = tensor_attributes(node), record_of(node).hooks
     found = {name: value for name, value in vars(node).items() if name not in BOOKKEEPING and name not in tensors}
     return found | {"_record": hooks} if hooks else found
+
+
+def may_differ(node: nn.Module, name: str, value: object) -> bool:
+    """Whether the members may each have their own value of this attribute, which otherwise is part of their structure.
+
+    Our layers compute for all members at once, and the sizes and modes of a stock layer fix what it is.
+    """
+    if name in _FOR_ALL:
+        return False
+    if not (record_of(node).member_type or needs_wrapper(node)):
+        return isinstance(value, Tensor)
+    return name not in _sizes_and_modes(member_type(node))
+
+
+@functools.lru_cache(1024)
+def _sizes_and_modes(cls: type[nn.Module]) -> set[str]:
+    """The arguments of a layer of torch's or ours, apart from rates such as ``p``, ``eps`` and ``momentum``."""
+    if not (is_ours(cls) or cls.__module__.startswith("torch.nn.")):
+        return set()
+    inits = [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+    arguments = [p for init in inits for p in inspect.signature(init).parameters.values()]
+    return {p.name for p in arguments} - {p.name for p in arguments if isinstance(p.default, float)}
 
 
 def is_generator(value: Any) -> bool:
@@ -54,7 +80,7 @@ def reachable(value: Any) -> Iterator[tuple[Any, bool]]:
 
 
 def difference(a: nn.Module, b: nn.Module, modes: bool = True) -> str | None:
-    """The first difference in structure or settings between two modules, or None.
+    """The first difference in structure between two modules, or None. ``may_differ`` says what is not structure.
 
     With ``modes=False``, train or eval mode, ``requires_grad`` and the device may differ.
     """
@@ -74,7 +100,8 @@ def difference(a: nn.Module, b: nn.Module, modes: bool = True) -> str | None:
                 return f"{name} of {where} is {mine} in one and {also}{theirs} in the other"
     if list(left) != list(right):
         return "their submodules come in a different order"
-    return None if _ties(a) == _ties(b) else "their weights are tied differently"
+    paths = sorted(dict(all_tensors(a)).keys() & dict(all_tensors(b)).keys())
+    return None if _ties(a, paths) == _ties(b, paths) else "their weights are tied differently"
 
 
 def counterparts(a: nn.Module, b: nn.Module) -> dict[Any, Any]:
@@ -83,10 +110,25 @@ def counterparts(a: nn.Module, b: nn.Module) -> dict[Any, Any]:
     return {part: right.get(path) for path, part in left.items()}
 
 
-def same(a: Any, b: Any, twins: dict[Any, Any]) -> bool:
+def interchangeable(a: object, b: object, twins: dict[Any, Any]) -> bool:
+    """Whether one value can serve two members: as ``same``, but two generators differ and a class's ``==`` counts."""
+    return same(a, b, twins, _is_interchangeable)
+
+
+def _is_interchangeable(a: Any, b: Any) -> bool | None:
+    if is_generator(a):
+        return False
+    if type(a) is type(b) and inspect.isfunction(type(a).__eq__) and _contents(a) is None:
+        with contextlib.suppress(Exception):  # as for a dataclass that holds tensors
+            return True if (a == b) is True else None
+    return None
+
+
+def same(a: object, b: object, twins: dict[Any, Any], decide: Callable[[Any, Any], bool | None] | None = None) -> bool:
     """Whether two settings are equal, looking inside containers, closures and objects.
 
     A part of a module equals only its twin, whatever their weights are. Random generators count as equal.
+    ``decide`` is asked about each pair of parts first, and leaves it open by returning None.
     """
     pending, seen = [(a, b)], {}
     while pending:
@@ -94,7 +136,8 @@ def same(a: Any, b: Any, twins: dict[Any, Any]) -> bool:
         if a is b or (id(a), id(b)) in seen:
             continue
         seen[id(a), id(b)] = a, b  # held, so that their ids are not used again
-        pairs = _to_compare(a, b, twins)
+        verdict = decide(a, b) if decide else None
+        pairs = _to_compare(a, b, twins) if verdict is None else [] if verdict else None
         if pairs is None:
             return False
         pending += pairs
@@ -147,11 +190,14 @@ def _facts(node: nn.Module, modes: bool) -> dict[str, Any]:
         "the ensemble shape": shape_of(node),
     }
     for name, tensor in own_tensors(node).items():
+        if name in vars(node) and not (tensor.requires_grad and tensor.is_leaf):  # it may be a cache of any shape
+            continue
         kind = "parameter" if name in node._parameters else "buffer" if name in node._buffers else "tensor"
         found[name] = (kind, list(tensor.shape), tensor.dtype, *((tensor.device,) if modes else ()))
         if modes and name in node._parameters:
             found[f"{name}.requires_grad"] = tensor.requires_grad
-    return found | {name: value for name, value in _comparable(settings(node)).items() if modes or name != "training"}
+    fixed = {name: value for name, value in settings(node).items() if not may_differ(node, name, value)}
+    return found | {name: value for name, value in _comparable(fixed).items() if modes or name != "training"}
 
 
 def _comparable(state: dict[str, Any]) -> dict[str, Any]:
@@ -161,9 +207,10 @@ def _comparable(state: dict[str, Any]) -> dict[str, Any]:
     return found | ({"the members' hooks": _comparable(state["_record"])} if "_record" in state else {})
 
 
-def _ties(module: nn.Module) -> dict[str, str]:
+def _ties(module: nn.Module, paths: list[str]) -> list[str]:
+    tensors = dict(all_tensors(module))
     first: dict[Tensor, str] = {}
-    return {path: first.setdefault(tensor, path) for path, tensor in sorted(dict(all_tensors(module)).items())}
+    return [first.setdefault(tensors[path], path) for path in paths]
 
 
 def _contents(value: Any) -> list[Any] | None:

@@ -1,37 +1,88 @@
 """The two public ways to make an ensemble: ``make_parallel`` and ``stack``."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, overload
 
-from torch import nn
+from torch import Tensor, nn
 
-from alf_lite.core import stacking
-from alf_lite.core.initialisation import Init
-from alf_lite.core.layer import as_module
+from alf_lite.core import constructors, stacking
+from alf_lite.core.initialisation import Init, check_init, run_init
+from alf_lite.core.layer import Layer, as_module
 from alf_lite.core.record import Batched, describe, uncompiled
+from alf_lite.core.values import MAX_MEMBERS
+from alf_lite.errors import check_int
+
+M = TypeVar("M", bound=nn.Module)
 
 
-def make_parallel(module: Any, n: int, init: Init | None = None) -> Any:
-    """``n`` freshly initialised copies of ``module``, as one module that runs on ``[B, n, ...]``.
+@overload
+def make_parallel(module: M, n: int, init: Init | None = None) -> M: ...
+@overload
+def make_parallel(
+    module: Callable[[], M], n: int, init: Init | None = None, *, seeds: Sequence[int] | Tensor | None = None
+) -> M: ...
+@overload
+def make_parallel(module: Callable[..., object], n: int, init: Init | None = None) -> Layer: ...
+def make_parallel(
+    module: Callable[..., Any], n: int, init: Init | None = None, *, seeds: Sequence[int] | Tensor | None = None
+) -> nn.Module:
+    """``n`` newly initialised members, as one module that runs on ``[B, n, ...]``.
+
+    The result has the members' attributes and methods, so a type checker is told that it has their class.
 
     Args:
-        module: Any layer, network, ``nn.Module`` or function. It is left as it was.
+        module: A constructor, such as ``Agent`` or ``lambda: Agent(envs)``, which is called once for each member
+            and again for later resets. Or a module, which is left as it was while copies of it are reset; that
+            is refused where it may not be what its constructor did. Or a function of an input.
         n: The number of members, from 1 to 1,000,000.
-        init: Called on each member after its ``reset_parameters``, to initialise it by hand.
+        init: Called on each new member, to initialise it by hand.
+        seeds: With a constructor, member i starts as it would after ``torch.manual_seed(seeds[i])``, and torch's
+            generators are left as they were.
 
     >>> import torch
     >>> make_parallel(nn.Linear(4, 2), 3)(torch.ones(8, 3, 4)).shape
     torch.Size([8, 3, 2])
+    >>> make_parallel(lambda: nn.Linear(4, 2), 3, seeds=[7, 8, 9]).weight.shape
+    torch.Size([3, 2, 4])
     """
+    n = check_int("n", n, 1, MAX_MEMBERS)
+    check_init(init)
+    first_seed, *other_seeds = constructors.check_seeds(seeds, n)
+    is_certain, is_built = constructors.is_constructor(module), False
+
+    def build(seed: int | None) -> nn.Module:
+        nonlocal is_built
+        with constructors.seeded(seed):
+            member, is_built = constructors.construct(module), True
+            if init is not None:
+                run_init(init, member)
+        return member
+
+    if is_certain or constructors.may_be_constructor(module):
+        try:
+            return stacking.from_constructor(build(first_seed), map(build, other_seeds), n, module, init)
+        except Exception as error:
+            gave_a_value = isinstance(error, constructors.NotAModuleError) and constructors.takes_input(module)
+            if is_built or seeds is not None or (is_certain and not gave_a_value):
+                raise
+    if seeds is not None:
+        raise TypeError(f"seeds needs a constructor, such as a class or lambda: Agent(envs); got {describe(module)}")
     return stacking.make_parallel(uncompiled(as_module(module)), n, init)
 
 
-def stack(modules: Iterable[Any]) -> Any:
-    """An ensemble with copies of the weights of ``modules``, which must be alike in structure and settings.
+@overload
+def stack(modules: Iterable[M]) -> M: ...
+@overload
+def stack(modules: Iterable[Callable[..., object]]) -> Layer: ...
+def stack(modules: Iterable[Callable[..., Any]]) -> nn.Module:
+    """An ensemble of copies of ``modules``, which must have one structure. Each member keeps its own attributes.
 
     >>> stack([nn.Linear(4, 2) for _ in range(3)]).weight.shape
     torch.Size([3, 2, 4])
     """
     if not isinstance(modules, Iterable) or isinstance(modules, (str, nn.Sequential, Batched)):
         raise TypeError(f"stack expected a list of modules, got {describe(modules)}")
-    return stacking.stack([uncompiled(as_module(module)) for module in modules])
+    members = list(modules)
+    if any(constructors.is_constructor(m) and not constructors.takes_input(m) for m in members):
+        raise TypeError("stack expected a list of modules, got a constructor; call it, or pass it to make_parallel")
+    return stacking.stack([uncompiled(as_module(module)) for module in members])

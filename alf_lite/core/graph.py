@@ -4,6 +4,7 @@ An ensemble's node has the member's own attributes, with ``ensemble_shape`` and 
 """
 
 import copy
+import enum
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -33,6 +34,14 @@ _HOLDER_KEYS = (*vars(nn.Module()), *ENSEMBLE_KEYS, "_size", "_keys")
 
 class PerMember(tuple[Any, ...]):
     """The values of an attribute that a module's own ``forward`` set, one for each member."""
+
+
+class _Absent(enum.Enum):
+    ABSENT = "absent"
+
+
+ABSENT = _Absent.ABSENT
+"""In a ``PerMember``, stands for a member that lacks the attribute."""
 
 
 def rebuild(
@@ -153,6 +162,8 @@ def without_axis(index: int | None, unhook: Container[nn.Module] = ()) -> Edit:
             state.update({name: OrderedDict() for name in CALL_HOOKS})
         if index is not None:
             state.update({name: value[index] for name, value in state.items() if type(value) is PerMember})
+            for name in [name for name, value in state.items() if value is ABSENT]:
+                del state[name]
         record: Record = state["_record"]
         if record.inner is not None:
             state.update({"ensemble_shape": state["ensemble_shape"][1:], "_record": record.inner})

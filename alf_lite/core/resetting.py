@@ -1,4 +1,4 @@
-"""Draws the weights of one plain module again, by its own ``reset_parameters``."""
+"""Initialises the weights of one plain module again, by its own ``reset_parameters``."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from alf_lite._torch import forward_pre_hooks
 from alf_lite.core.record import shape_of
 
 
@@ -24,8 +25,8 @@ def children_first(module: nn.Module, reverse: bool = False) -> list[nn.Module]:
     return list(dict.fromkeys(visit(module)))
 
 
-def resetter(node: nn.Module) -> Callable[[], Any] | None:
-    """The method by which a node draws its weights, if it has one that needs no arguments."""
+def resetter(node: nn.Module) -> Callable[[], object] | None:
+    """The method by which a node initialises its weights, if it has one that needs no arguments."""
     method = getattr(node, "reset_parameters", None) or getattr(node, "_reset_parameters", None)
     code = getattr(method, "__code__", None)
     return None if code and code.co_argcount - len(getattr(method, "__defaults__", None) or ()) > 1 else method
@@ -38,7 +39,7 @@ def reset(node: Any) -> None:
         return
     if not parametrize.is_parametrized(node):
         method()
-        for hook in node._forward_pre_hooks.values():
+        for hook in weight_hooks(node):
             _follow_hook(node, hook)
         return
     with parametrize.cached():
@@ -51,18 +52,26 @@ def reset(node: Any) -> None:
         else:
             steps.original.copy_(value)
         for step in steps:
-            if hasattr(step, "_power_method") and hasattr(step, "_u"):  # spectral norm, as its constructor does
-                step._v.normal_()
-                step._power_method(step._reshape_weight_to_matrix(steps.original), 15)
+            if hasattr(step, "n_power_iterations"):  # spectral norm; in training, each call refines its vectors
+                mode = step.training
+                for vector in step.buffers():
+                    vector.normal_()
+                for _ in range(15):  # as many as its constructor makes
+                    step.train()(steps.original)
+                step.train(mode)
 
 
-def _follow_hook(node: Any, hook: Any) -> None:
-    """The older ``spectral_norm`` and ``weight_norm`` compute ``weight`` in a hook."""
+def weight_hooks(node: nn.Module) -> list[SpectralNorm | WeightNorm]:
+    """The hooks in which the older ``spectral_norm`` and ``weight_norm`` compute a node's weights."""
+    return [hook for hook in forward_pre_hooks(node) if isinstance(hook, (SpectralNorm, WeightNorm))]
+
+
+def _follow_hook(node: nn.Module, hook: SpectralNorm | WeightNorm) -> None:
     if isinstance(hook, SpectralNorm):
         getattr(node, f"{hook.name}_orig").copy_(getattr(node, hook.name))
         for vector in (getattr(node, f"{hook.name}_u"), getattr(node, f"{hook.name}_v")):
             vector.div_(vector.normal_().norm())
-    elif isinstance(hook, WeightNorm):
+    else:
         weight = getattr(node, hook.name)
         getattr(node, f"{hook.name}_v").copy_(weight)
         getattr(node, f"{hook.name}_g").copy_(torch.norm_except_dim(weight, 2, hook.dim))

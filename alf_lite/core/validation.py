@@ -1,8 +1,15 @@
-"""Refuses modules whose copies could not be independent members."""
+"""Refuses modules whose copies could not be independent members, and ensembles that would not fit."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from alf_lite._torch import accumulation_hooks, gradient_hooks, view_base
 from alf_lite.core.comparison import reachable, settings
 from alf_lite.core.graph import all_tensors, own_tensors
 from alf_lite.core.record import record_of
@@ -22,6 +29,20 @@ def check_copyable(root: nn.Module) -> dict[nn.Module, tuple[str, ...]]:
     return {node: _aliases(root, node, inside) for node in root.modules()}
 
 
+def check_memory(module: nn.Module, n: int) -> None:
+    """Refuse ``n`` copies of a module where they are more than its device holds."""
+    needed: Counter[torch.device] = Counter()
+    for tensor in set(dict(all_tensors(module)).values()):
+        needed[tensor.device] += n * tensor.numel() * tensor.element_size()
+    for device, size in needed.items():
+        capacity = _CAPACITY.get(device.type, lambda _: None)(device)
+        if capacity is not None and size > capacity:
+            raise MemoryError(
+                f"{n:,} members need {size / 2**30:,.1f} GiB for their weights alone, "
+                f"but {device} has {capacity / 2**30:,.1f} GiB; use a smaller n"
+            )
+
+
 def _unsupported(node: nn.Module) -> str | None:
     if isinstance(node, torch.jit.ScriptModule):
         return "is a TorchScript module; pass the Python module that it was made from"
@@ -29,6 +50,8 @@ def _unsupported(node: nn.Module) -> str | None:
         return "is a lazy module with no weights yet; call it once on an example input first"
     if type(node).get_extra_state is not nn.Module.get_extra_state:
         return "has extra state, which cannot be stacked; keep that state in buffers"
+    if any(map(accumulation_hooks, own_tensors(node).values())):
+        return "has a post-accumulate-grad hook on a parameter; register it on the ensemble's parameter instead"
     return None
 
 
@@ -44,16 +67,17 @@ def _check_ties(root: nn.Module) -> None:
                     "weights, use the same Parameter in both places, and transpose it in forward if need be"
                 )
     for path, view in all_tensors(root):
-        if isinstance(view._base, nn.Parameter):
+        if isinstance(view_base(view), nn.Parameter):
             raise ValueError(f"{type_name(root)}.{path} is a view of a parameter; take that view in forward")
 
 
 def _aliases(root: nn.Module, node: nn.Module, inside: set[object]) -> tuple[str, ...]:
     names = []
-    for name, value in settings(node).items():
+    hooks = {f"hook on {name}": gradient_hooks(tensor) for name, tensor in own_tensors(node).items()}
+    for name, value in (settings(node) | hooks).items():
         is_hook = "hook" in name or name == "_record"
         for found, enclosed in reachable(value):
-            if found in inside and not enclosed:
+            if found in inside and not enclosed and name not in hooks:
                 names += [name, "_record"] if is_hook or name == "forward" else [name]
             elif _has_state(found, found in inside) and (found in inside or not is_hook):
                 what = type_name(found) if isinstance(found, nn.Module) else type(found).__name__
@@ -69,3 +93,18 @@ def _has_state(value: nn.Module | Tensor, registered: bool) -> bool:
     if isinstance(value, nn.Module):
         return bool([*value.parameters(), *value.state_dict()])
     return registered or isinstance(value, nn.Parameter)
+
+
+def _host_memory(device: torch.device) -> int | None:
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf, and refuses at allocation
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)
+
+
+_CAPACITY: dict[str, Callable[[torch.device], int | None]] = {
+    "cpu": _host_memory,
+    "cuda": lambda device: torch.cuda.get_device_properties(device).total_memory,
+}

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite.core.layer import Layer
+from alf_lite.errors import check_float
 from alf_lite.initializers import variance_scaling_init
 from alf_lite.kernels.activations import name_of
 from alf_lite.layers.activation import Activation, activation_gain, as_activation
 
-Initializer: TypeAlias = Callable[[Tensor], Any] | None
+Initializer: TypeAlias = Callable[[Tensor], object] | None
 
 
 class Affine(Layer):
@@ -36,12 +37,13 @@ class Affine(Layer):
         self.register_parameter("bias", None if bias_size is None else nn.Parameter(torch.empty(bias_size)))
         self.activation = as_activation(activation)
         self._kernel_initializer = kernel_initializer
-        self._gain = None if kernel_initializer else kernel_init_gain * activation_gain(self.activation)
-        self._bias_init_value = bias_init_value
+        gain = check_float("kernel_init_gain", kernel_init_gain, 0)
+        self._gain = None if kernel_initializer else gain * activation_gain(self.activation)
+        self._bias_init_value = check_float("bias_init_value", bias_init_value)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw this layer's own weight and bias again, for each member separately."""
+        """Initialise this layer's own weight and bias again, for each member separately."""
         for weight in self._each_member(self.weight):
             self._draw_weight(weight)
         for bias in () if self.bias is None else self._each_member(self.bias):
@@ -64,14 +66,16 @@ class Affine(Layer):
         return ", ".join(map(str, (*settings, *([f"activation={name}"] if name not in (None, "identity") else []))))
 
 
-def fill(name: str, initializer: Callable[[Tensor], Any], tensor: Tensor) -> None:
+def fill(name: str, initializer: Callable[[Tensor], object], tensor: Tensor) -> None:
     """Run a user's initialiser, and refuse one that would leave whatever was in memory."""
-    initializer(tensor.fill_(math.nan))
-    if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and tensor.max().isnan():
+    values = torch.full_like(tensor, math.nan)
+    initializer(values)
+    if type(values) is Tensor and not values.is_meta and values.max().isnan():
         raise ValueError(f"{name} must fill the whole of its argument in place, as torch.nn.init.orthogonal_ does")
+    tensor.copy_(values)  # always one write, so that make_parallel can tell a later one
 
 
-def check_initializer(name: str, initializer: Any) -> None:
+def check_initializer(name: str, initializer: object) -> None:
     """Refuse an initialiser that is neither None nor a function."""
     if initializer is not None and not callable(initializer):
         raise TypeError(f"{name} must be a function that fills a tensor, got {initializer!r}")

@@ -1,21 +1,26 @@
 """Networks around one block."""
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from alf_lite import nest
+from alf_lite.core.constructors import Separate, construct, is_constructor
 from alf_lite.core.graph import rebuild
 from alf_lite.core.layer import as_module, call_child, input_spec
 from alf_lite.core.stacking import fresh_copy
-from alf_lite.errors import InputError
+from alf_lite.errors import InputError, check_float
 from alf_lite.layers.activation import Activation, activate, as_activation
 from alf_lite.nest import Nest
+from alf_lite.networks.builder import widen_outputs
 from alf_lite.networks.containers import Container, Run
 from alf_lite.networks.network import Network, is_empty, state_spec_of
 
 Self = TypeVar("Self", bound="WithPrior")
+Block: TypeAlias = Callable[..., Any]
+"""A network, layer, module or function."""
 
 
 class NetworkWrapper(Network):
@@ -33,7 +38,7 @@ class NetworkWrapper(Network):
     tensor([1., 2., 3.])
     """
 
-    def __init__(self, module: Any, input_tensor_spec: Nest, state_spec: Nest = (), name: str | None = None) -> None:
+    def __init__(self, module: Block, input_tensor_spec: Nest, state_spec: Nest = (), name: str | None = None) -> None:
         super().__init__(input_tensor_spec, state_spec, name)
         if isinstance(module, Network):
             raise TypeError(f"{module.name} is a network already, and needs no NetworkWrapper")
@@ -56,7 +61,7 @@ class Residue(Container):
     """
 
     def __init__(
-        self, block: Any, input_tensor_spec: Nest = None, activation: Activation = torch.relu, name: str | None = None
+        self, block: Block, input_tensor_spec: Nest = None, activation: Activation = torch.relu, name: str | None = None
     ) -> None:
         block = as_module(block)
         super().__init__(input_spec(block) if input_tensor_spec is None else input_tensor_spec, name=name)
@@ -86,7 +91,7 @@ class Echo(Network):
         name: The network's name.
     """
 
-    def __init__(self, block: Any, input_tensor_spec: Nest = None, name: str | None = None) -> None:
+    def __init__(self, block: Block, input_tensor_spec: Nest = None, name: str | None = None) -> None:
         block = as_module(block)
         spec = input_spec(block)
         if spec is None:
@@ -108,14 +113,13 @@ class Echo(Network):
 
 
 class WithPrior(Container):
-    """A network plus ``scale`` times a frozen, separately drawn copy of it: a randomised prior function.
+    """A network plus ``scale`` times a frozen, separately initialised copy of it: a randomised prior function.
 
     The prior stays in eval mode and gets no gradient. The state is ``(network's, prior's)``, or ``()``.
-    It is drawn as the network is, so that of a ``QNetwork`` or ``CriticNetwork`` is nearly flat unless they
-    are given a ``last_kernel_initializer``, such as ``variance_scaling_init``.
+    Where the network's last layer starts near zero, as in a ``QNetwork``, the prior's has weights of ordinary size.
 
     Args:
-        network: A network, layer or module that returns tensors.
+        network: A network, layer or module that returns tensors; or its constructor, which is called twice.
         scale: The weight of the prior.
         name: The network's name.
 
@@ -124,12 +128,19 @@ class WithPrior(Container):
     [True, True, False, False]
     """
 
-    def __init__(self, network: Any, scale: float = 1.0, name: str | None = None) -> None:
-        network = as_module(network)
-        super().__init__(input_spec(network), name=name)
-        self.network = network
-        self.prior = fresh_copy(network).requires_grad_(False).eval()
-        self.scale = float(scale)
+    _frozen_copies = ("prior",)
+
+    def __init__(self, network: Block, scale: float = 1.0, name: str | None = None) -> None:
+        if is_constructor(network):
+            module, prior = map(Separate(), (construct(network), construct(network)))
+        else:
+            module = as_module(network)
+            prior = fresh_copy(module)
+        super().__init__(input_spec(module), name=name)
+        widen_outputs(prior)
+        self.network = module
+        self.prior = prior.requires_grad_(False).eval()
+        self.scale = check_float("scale", scale)
 
     @property
     def state_spec(self) -> Nest:

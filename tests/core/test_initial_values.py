@@ -163,5 +163,5 @@ def test_the_standard_deviation_starts_at_softplus_of_zero(state_dependent_std):
     with torch.no_grad():
         for parameter in actor.parameters():
             parameter.add_(1)
-    policy, _ = actor.make_parallel(3)(torch.randn(5, 60))
+    policy, _ = actor.copy().make_parallel(3)(torch.randn(5, 60))
     torch.testing.assert_close(policy.stddev, torch.full((5, 3, 40), math.log(2)))

@@ -1,14 +1,18 @@
-"""Each member is drawn as the plain module would be, or ``make_parallel`` says why it cannot be."""
+"""Each member is initialised as the plain module would be, or ``make_parallel`` says why it cannot be."""
 
+import copy
 import math
+import pickle
+import random
 from functools import partial as P
 
 import pytest
 import torch
 from torch import nn
 
-from alf_lite import make_parallel, member, reset_members, stack
+from alf_lite import TensorSpec, make_parallel, member, reset_members, stack
 from alf_lite.layers import FC
+from alf_lite.networks import EncodingNetwork, WithPrior
 from tests.by_member import Custom
 
 
@@ -102,7 +106,7 @@ def test_random_parameter_without_a_reset(shape):
     with pytest.raises(ValueError, match=r"Sequential.0 \(Custom\) has the parameter 'own'.*stack\(\[build\(\)"):
         make_parallel(module, 3)
     for init in (lambda m: None, lambda m: m[0].own.mul_(0.1)):
-        with pytest.raises(ValueError, match="nor init draws 'own'"):
+        with pytest.raises(ValueError, match="nor init sets 'own'"):
             make_parallel(module, 3, init)
     assert all_differ(make_parallel(module, 3, lambda m: m[0].own.normal_(5))[0].own.view(3, -1))
     assert (make_parallel(module, 3, lambda m: m[0].own.fill_(5))[0].own == 5).all()
@@ -166,6 +170,149 @@ def test_initialisation_by_hand_is_never_replaced_in_silence(name):
             make_parallel(member(drawn, 1), 2)
 
 
+def pickled(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+def refused(module, sign="set by hand or trained"):
+    with pytest.raises(ValueError, match=rf"{sign}.*make_parallel\(lambda: "):
+        make_parallel(module, 2)
+
+
+THROUGH_DATA = {
+    "as GPT": (P(nn.Linear, 64, 64), lambda m: m.weight.data.normal_(0, 0.02)),
+    "absolute": (P(nn.Linear, 16, 16), lambda m: m.weight.data.abs_()),
+    "round bias": (P(nn.Linear, 8, 1), lambda m: m.bias.data.fill_(0.1)),
+    "ours": (P(FC, 64, 64), lambda m: m.weight.data.mul_(0.1)),
+    "our bias": (P(FC, 2, 2), lambda m: m.bias.data.add_(1e-4)),
+    "norm": (P(nn.LayerNorm, 4, bias=False), lambda m: m.weight.data.mul_(1.001)),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_DATA)
+def test_a_write_that_torch_does_not_count_shows_in_the_values(name):
+    build, write = THROUGH_DATA[name]
+    module = build()
+    write(module)
+    for form in (module, copy.deepcopy(module), pickled(module)):
+        refused(form)
+
+
+@pytest.mark.parametrize("build", [P(nn.Linear, 2, 1), P(FC, 2, 1), P(nn.GRUCell, 1, 1), P(nn.Embedding, 2, 1)])
+@pytest.mark.parametrize("write", [torch.Tensor.abs_, torch.Tensor.neg_, lambda w: w.mul_(0.999)])
+def test_any_counted_write_is_refused(build, write):
+    module = build()
+    with torch.no_grad():
+        write(next(module.parameters()))
+    refused(module.double())
+
+
+def test_our_layers_are_refused_like_stock_ones_and_copy_starts_afresh():
+    layer = FC(64, 64)
+    nn.init.zeros_(layer.weight), nn.init.constant_(layer.bias, 5)
+    refused(layer)
+    net = EncodingNetwork(TensorSpec((4,)), fc_layer_params=(8,), use_fc_bn=True)
+    net(torch.randn(5, 4))[0].square().sum().backward()
+    torch.optim.SGD(net.parameters(), 0.01).step()
+    refused(net.requires_grad_(False))
+    assert not torch.equal(net.copy()[0].weight, net[0].weight)
+    trained = stack([net, net.copy()])
+    reset_members(trained, [0])
+    assert not trained[0].bn.running_mean.any() and not torch.equal(trained[0].weight[0], net[0].weight)
+
+
+@pytest.mark.parametrize("freeze", [True, False])
+def test_a_pretrained_embedding_is_refused(freeze):
+    table = nn.Embedding.from_pretrained(torch.randn(50, 8), freeze=freeze)
+    for module in (table, nn.Sequential(table, nn.Linear(8, 2))):
+        refused(module, "replaced")
+
+
+def test_a_replaced_weight_and_a_frozen_copy_are_refused():
+    layer = nn.Linear(4, 4)
+    refused(copy.deepcopy(layer).requires_grad_(False), "is frozen")
+    layer.weight = nn.Parameter(nn.Linear(4, 4).weight.detach().clone())
+    refused(layer, "replaced")
+
+
+def test_a_trained_ensemble_is_refused():
+    ensemble = make_parallel(nn.Linear(2, 2), 2)
+    for _ in range(2):
+        ensemble.weight.detach().add_(1)
+    refused(ensemble)
+
+
+UNTOUCHED = {
+    "stock": lambda: nn.Sequential(nn.Embedding(5, 4, 0), nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.GRU(4, 4)),
+    "one weight": P(nn.Linear, 3, 3, bias=False),
+    "transformer": P(nn.Transformer, 4, 2, 2, 1, 8, batch_first=True),
+    "ours": lambda: EncodingNetwork(TensorSpec((4,)), fc_layer_params=(8, 2), use_fc_ln=True),
+    "truncated": P(FC, 2, 2, kernel_initializer=P(nn.init.trunc_normal_, a=-1, b=1)),
+    "prior": lambda: WithPrior(nn.Linear(4, 1, bias=False)),
+}
+
+
+@pytest.mark.parametrize("name", UNTOUCHED)
+@pytest.mark.parametrize("change", [copy.copy, copy.deepcopy, pickled, nn.Module.double, lambda m: m.half().float()])
+def test_an_untouched_module_is_accepted_after_a_copy_or_a_conversion(name, change):
+    weight = next(make_parallel(change(UNTOUCHED[name]()), 2).parameters())
+    assert all_differ(weight)
+
+
+def test_a_new_frozen_layer_and_inference_mode_are_accepted():
+    ensemble = make_parallel(nn.Linear(2, 2).requires_grad_(False), 2)
+    assert all_differ(ensemble.weight) and not ensemble.weight.requires_grad
+    with torch.inference_mode():
+        assert all_differ(make_parallel(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), 2)[0].weight)
+
+
+@pytest.mark.parametrize("by_loading", [False, True])
+def test_a_target_network_starts_as_a_copy_in_each_member(by_loading):
+    online = nn.Linear(4, 4)
+    target = nn.Linear(4, 4) if by_loading else copy.deepcopy(online)
+    if by_loading:
+        target.load_state_dict(online.state_dict())
+    ensemble = make_parallel(nn.ModuleList([target.requires_grad_(False), online]), 3)
+    assert torch.equal(ensemble[0].weight, ensemble[1].weight) and all_differ(ensemble[0].weight)
+
+
+def test_attributes_that_a_reset_sets_are_each_members_own():
+    class Shuffled(Custom):
+        def reset_parameters(self):
+            self.shift, self.noise = torch.rand(()).item(), torch.randn(4)
+            random.Random(self.shift).shuffle(self.order)
+
+    module = Shuffled(None, order=list(range(20)))
+    module.reset_parameters()
+    ensemble = make_parallel(module, 3)
+    before = [member(ensemble, i) for i in range(3)]
+    reset_members(ensemble, [1])
+    assert member(ensemble, 0).shift == before[0].shift
+    members = [*before, member(ensemble, 1)]
+    assert len({m.shift for m in members}) == len({tuple(m.order) for m in members}) == 4
+    assert all_differ(torch.stack([m.noise for m in members]))
+
+
+def test_a_reset_advances_the_modules_own_generator():
+    class Own(Custom):
+        def reset_parameters(self):
+            nn.init.normal_(self.fc.weight, generator=self.generator)
+
+    module = Own(None, generator=torch.Generator())
+    module.reset_parameters()
+    ensemble = make_parallel(module, 2)
+    before = ensemble.fc.weight.detach().clone()
+    reset_members(ensemble)
+    assert all_differ(torch.cat([before, ensemble.fc.weight]))
+
+
+def test_a_parameter_added_later_is_not_left_as_it_is_by_a_reset():
+    ensemble = make_parallel(Custom(None), 2)
+    ensemble.extra = nn.Parameter(torch.randn(2, 3))
+    with pytest.raises(ValueError, match="gained the parameter 'extra'"):
+        reset_members(ensemble)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 def test_untouched_modules_raise_no_alarm(dtype):
     builds = [P(nn.Linear, a, b) for a in (1, 2, 30) for b in (1, 2, 9)]
@@ -177,7 +324,7 @@ def test_untouched_modules_raise_no_alarm(dtype):
 
 def test_a_draw_of_exactly_zero_raises_no_alarm():
     layer = nn.Linear(4, 1, dtype=torch.bfloat16)  # it happens once in 256 times
-    nn.init.zeros_(layer.bias)
+    layer.bias.data.zero_()
     assert make_parallel(layer, 2).bias.shape == (2, 1)
 
 
@@ -216,15 +363,15 @@ def test_too_large_an_ensemble_is_refused_before_drawing():
 
 
 class Projection(nn.Module):
-    def __init__(self, matrix):
+    def __init__(self, matrix, persistent=True):
         super().__init__()
-        self.register_buffer("matrix", matrix)
+        self.register_buffer("matrix", matrix, persistent)
 
     def forward(self, x):
         return x @ self.matrix
 
 
-@pytest.mark.parametrize("shape", [(2, 64), (256, 3), (64, 64)])
+@pytest.mark.parametrize("shape", [(2,), (16,), (256, 3), (4, 4, 4)])
 def test_random_features_in_a_buffer_are_not_copied_to_every_member(shape):
     with pytest.raises(ValueError, match=r"random tensor 'matrix'.*stack"):
         make_parallel(Projection(10 * torch.randn(shape)), 3)
@@ -232,10 +379,19 @@ def test_random_features_in_a_buffer_are_not_copied_to_every_member(shape):
     assert not torch.equal(ensemble.matrix[0], ensemble.matrix[1])
 
 
-def test_tables_and_filters_in_a_buffer_are_copied():
-    grid = torch.arange(50.0)[:, None]
-    angles = grid * torch.exp(-torch.arange(16) * 0.6)
-    positions = torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
-    cosines = torch.cos(torch.pi / 50 * (grid + 0.5) * grid.T)
-    for table in (positions, cosines, torch.eye(8), torch.ones(8, 8).tril(), (1 - (grid - grid.T).abs() / 4).relu()):
-        assert torch.equal(make_parallel(Projection(table), 2).matrix[1], table)
+@pytest.mark.parametrize("value", [torch.randn(1), torch.randn(3), torch.randperm(16), torch.rand(64) < 0.5])
+def test_a_tensor_that_may_be_random_is_refused_unless_init_sets_it(value):
+    for module in (Projection(value), Custom(None, matrix=value)):
+        refused(module, "random tensor 'matrix'")
+        with pytest.raises(ValueError, match="nor init sets 'matrix'"):
+            make_parallel(module, 2, lambda member: None)
+        assert torch.equal(make_parallel(module, 2, lambda member: member.matrix.copy_(value)).matrix[1], value)
+
+
+def test_constants_and_unsaved_tables_are_copied():
+    angles = torch.arange(50.0)[:, None] * torch.exp(-torch.arange(16) * 0.6)
+    tables = [torch.ones(8, 8).tril(), torch.hann_window(8), angles.sin(), torch.tensor([0.485, 0.456, 0.406])]
+    for module in (Projection(torch.full((3,), 0.3)), *[Projection(table, persistent=False) for table in tables]):
+        assert torch.equal(make_parallel(module, 2).matrix[1], module.matrix)
+    refused(Projection(tables[0]), "random tensor 'matrix'")
+    refused(Projection(torch.randn(16), persistent=False), "random tensor 'matrix'")

@@ -1,5 +1,6 @@
 """What ``stack`` accepts and refuses, and modules whose copies could not be independent."""
 
+import copy
 import dataclasses
 import enum
 import functools
@@ -14,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from alf_lite import ensemble_size, make_parallel, member, stack
+from alf_lite import copy_member, ensemble_size, make_parallel, member, reset_members, select, set_member, stack
+from alf_lite.core.comparison import same
+from alf_lite.core.graph import PerMember
 from alf_lite.layers import FC, Sequential
-from tests.by_member import Custom, N, assert_runs, randn
+from tests.by_member import Custom, N, assert_runs, assert_same_call, randn
 
 Mode = enum.Enum("Mode", "A B")
 GLOBAL_LAYER = nn.Linear(4, 4)
@@ -64,12 +67,117 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_settings_must_be_equal(name):
+def test_each_member_keeps_its_own_attributes(name):
     first, like, unlike = (nn.Sequential(Custom(None, option=SETTINGS[name](k))) for k in (0, 0, 1))
-    assert ensemble_size(stack([first, like])) == 2
-    for modules in ([first, like, unlike], [unlike, unlike, first]):
-        with pytest.raises(ValueError, match=r"modules 0 and 2.*option of Sequential.0 is .* in one and"):
-            stack(modules)
+    ensemble = stack([first, like])
+    assert type(ensemble[0].option) is not PerMember
+    set_member(ensemble, 1, unlike)
+    for mixed in (ensemble, stack([first, unlike]), select(stack([unlike, first, like]), [1, 0])):
+        for i in range(2):
+            assert [same(member(mixed, i)[0].option, m[0].option, {}) for m in (first, unlike)] == [i == 0, i == 1]
+    copy_member(ensemble, 0, 1)
+    assert type(ensemble[0].option) is not PerMember
+
+
+@pytest.mark.filterwarnings("ignore::alf_lite.LoopWarning")
+def test_the_code_reads_each_members_own_attribute():
+    members = [Custom(lambda m, x: m.fc(x) * getattr(m, "gamma", 7)).double() for _ in range(N)]
+    members[0].gamma, members[2].gamma = 0.5, torch.tensor([1.0, 2, 3, 4])
+    assert_same_call(stack(members), members, randn(3, 4))
+    members = [pointing(name) for name in ("fc", "other", "fc")]
+    for plain in members:
+        plain.double().function = lambda m, x: m.chosen[0](x)
+    assert_same_call(stack(members), members, randn(3, 4))
+
+
+def test_a_reset_leaves_each_stacked_member_its_own_setting():
+    ensemble = stack([Custom(None, gamma=gamma) for gamma in (0.9, 0.99)])
+    reset_members(ensemble)
+    assert [member(ensemble, i).gamma for i in range(2)] == [0.9, 0.99]
+
+
+def with_optimizer(steps):
+    agent = Custom(lambda m, x: m.fc(x))
+    agent.optimizer = torch.optim.Adam(agent.parameters(), 0.1)
+    return train(agent, steps)
+
+
+def train(agent, steps):
+    for _ in range(steps):
+        agent.optimizer.zero_grad()
+        agent(torch.ones(1, 4)).square().sum().backward()
+        agent.optimizer.step()
+    return agent
+
+
+def test_an_optimiser_in_an_attribute_goes_on_training_its_own_member():
+    agents = [with_optimizer(steps) for steps in (0, 3, 1)]
+    late = stack([with_optimizer(0)] * 3)
+    set_member(late, 1, agents[1])
+    ensemble = stack(agents)
+    found = [member(e, 1) for e in (ensemble, late, copy.deepcopy(ensemble), select(ensemble, [1, 1]))]
+    found.append(member(member(stack([ensemble, late]), 0), 1))
+    train(agents[1], 2)
+    for plain in found:
+        torch.testing.assert_close(train(plain, 2).state_dict(), agents[1].state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::alf_lite.LoopWarning")
+def test_each_member_has_its_own_generator_unless_they_shared_one():
+    def noisy(generator):
+        return Custom(lambda m, x: x + torch.randn(x.shape, generator=m.generator), generator=generator)
+
+    members, x = [noisy(torch.Generator().manual_seed(i)) for i in range(3)], torch.zeros(2, 3, 4)
+    ensemble = stack(members)
+    for _ in range(2):
+        assert torch.equal(ensemble(x), torch.stack([m(x[:, 0]) for m in members], 1))
+    shared = torch.Generator()
+    ensemble = stack([noisy(shared) for _ in range(3)])
+    copy_member(ensemble, 0, 1)
+    assert ensemble(x).unique().numel() == x.numel()
+    set_member(ensemble, 0, members[0])
+    assert ensemble(x).unique().numel() == x.numel()
+
+
+def scaled_gradient(factor):
+    layer = nn.Linear(1, 1)
+    if factor != 1:
+        layer.weight.register_hook(lambda grad: grad.view(1, 1) * factor)
+    return layer
+
+
+def gradients(ensemble):
+    ensemble.zero_grad()
+    ensemble(torch.ones(1, ensemble_size(ensemble), 1)).sum().backward()
+    return ensemble.weight.grad.flatten().tolist()
+
+
+def test_each_member_has_its_own_parameter_hooks():
+    ensemble = stack([scaled_gradient(k) for k in (1, 2, 3)])
+    assert gradients(ensemble) == [1, 2, 3]
+    assert gradients(select(ensemble, [2, 0])) == gradients(stack([member(ensemble, 2), member(ensemble, 0)])) == [3, 1]
+    set_member(ensemble, 1, scaled_gradient(5))
+    copy_member(ensemble, 0, 2)
+    reset_members(ensemble)
+    assert gradients(ensemble) == [1, 5, 1]
+    for source in (scaled_gradient(4), lambda: scaled_gradient(4)):
+        ensemble = make_parallel(source, 2)
+        reset_members(ensemble, [0])
+        assert gradients(ensemble) == [4, 4]
+
+
+def test_a_learnable_tensor_attribute_learns():
+    def build():
+        return Custom(lambda m, x: x.sum(1) * m.log_alpha, log_alpha=torch.zeros(1, requires_grad=True))
+
+    for ensemble in (make_parallel(build(), 2), make_parallel(build, 2), stack([build(), build()])):
+        optimizer = torch.optim.Adam([ensemble.log_alpha], 0.1)
+        ensemble(torch.ones(3, 2, 4)).sum().backward()
+        optimizer.step()
+        assert ensemble.log_alpha.flatten().tolist() == pytest.approx([-0.1, -0.1])
+        reset_members(ensemble, [0], optimizer)
+        assert ensemble.log_alpha.flatten().tolist() == pytest.approx([0, -0.1]) and ensemble.log_alpha.grad[0] == 0
+        assert member(ensemble, 1).log_alpha.requires_grad
 
 
 def tied(tie):
@@ -101,7 +209,9 @@ UNLIKE = {
     "only one has Sequential.1": lambda k: nn.Sequential(*[nn.ReLU()] * (1 + k)),
     "order": lambda k: nn.Sequential(OrderedDict([("a", nn.ReLU()), ("b", nn.Sigmoid())][:: 1 - 2 * k])),
     "tied": tied,
-    "chosen": lambda k: pointing(["fc", "other"][k]),
+    "stride of Conv1d": lambda k: nn.Conv1d(1, 1, 1, 1 + k),
+    "batch_first": lambda k: nn.GRU(1, 1, batch_first=bool(k)),
+    "func of Lambda": lambda k: [torch.relu, torch.tanh][k],
     "hooks": hooked,
     "the members' hooks": lambda k: make_parallel(hooked(k), 2),
     "ensemble shape": lambda k: make_parallel(nn.ReLU(), 2 + k),
@@ -201,7 +311,15 @@ def with_shared_memory():
     return module
 
 
+def with_weight_hook(register):
+    module = Custom(None)
+    register(module.fc.weight, lambda grad: grad * module.fc.bias)
+    return module
+
+
 REFUSED = {
+    "'hook on weight' closes over a Custom": lambda: with_weight_hook(torch.Tensor.register_hook),
+    "post-accumulate-grad hook": lambda: with_weight_hook(torch.Tensor.register_post_accumulate_grad_hook),
     r"Sequential.1 \(Lambda\).*closes over a FC": lambda: Sequential(nn.ReLU(), over(FC(4, 4))),
     "closes over a Linear": lambda: lambda x: GLOBAL_LAYER(x),
     "closes over a BatchNorm1d": lambda: over(nn.BatchNorm1d(4, affine=False)),

@@ -195,7 +195,8 @@ def test_ensemble_of_ensembles_that_have_kept_state():
 
     inner = make_parallel(Custom(forward, total=0.0), 2)
     inner(torch.tensor([[1.0, 2.0]]))
-    assert make_parallel(inner, 3)(torch.ones(1, 3, 2)).tolist() == [[[2, 3]] * 3]
+    assert stack([inner] * 3)(torch.ones(1, 3, 2)).tolist() == [[[2, 3]] * 3]
+    assert make_parallel(inner, 3)(torch.ones(1, 3, 2)).tolist() == [[[1, 1]] * 3]  # new members
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,17 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from alf_lite import (
     call_members,
     clip_grad_norm_,
     copy_member,
     flat_parameters,
+    join,
     layers,
     load_flat_parameters,
+    load_members,
     make_parallel,
     member,
     optim,
@@ -26,6 +29,7 @@ from alf_lite import (
 )
 from alf_lite.core.graph import all_tensors
 from tests import probes
+from tests.by_member import Custom
 from tests.catalogue import CASES
 from tests.members.test_routing import Counter, facts
 
@@ -242,20 +246,143 @@ def test_attributes_that_differ_between_members():
     assert ensemble.total.tolist() == [0, 0, 0]
 
 
-def test_clipping_by_each_members_own_norm():
-    ensemble = make_parallel(nn.Linear(2, 1, bias=False), 2)
-    assert clip_grad_norm_(ensemble, 1).tolist() == [0, 0]
-    ensemble.weight.grad = torch.tensor([[[3.0, 4.0]], [[0.3, 0.4]]])
-    assert clip_grad_norm_(ensemble, 1).tolist() == pytest.approx([5, 0.5])
-    assert ensemble.weight.grad.flatten().tolist() == pytest.approx([0.6, 0.8, 0.3, 0.4])
-    assert clip_grad_norm_(ensemble, torch.tensor([1, 0.2]), math.inf).tolist() == pytest.approx([0.8, 0.4])
-    assert ensemble.weight.grad.flatten().tolist() == pytest.approx([0.6, 0.8, 0.15, 0.2], abs=1e-5)
+class ActNorm(nn.Module):
+    """Sets its scale from the first batch that it sees, and remembers that in several ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(2))
+        self.ready, self.sizes, self.last, self.gain = False, [], None, 1.0
+
+    def forward(self, x):
+        if not self.ready:
+            self.scale.data.copy_(1 / x.std(0))
+            self.ready, self.first = True, x.sum()
+        self.sizes.append(len(x))
+        self.last = x.detach()
+        return x * self.scale * self.gain
 
 
-def test_clipping_sparse_gradients():
-    ensemble = make_parallel(nn.Embedding(3, 1, sparse=True), 2)
-    ensemble(torch.tensor([[0, 1], [0, 2]])).sum().backward()
-    assert clip_grad_norm_(ensemble, 1).tolist() == pytest.approx([2, 2**0.5])
+@pytest.mark.parametrize("source", [ActNorm, ActNorm(), None], ids=["constructor", "instance", "stack"])
+def test_a_reset_forgets_what_forward_set(source):
+    ensemble = make_parallel(source, 3) if source else stack([ActNorm() for _ in range(3)])
+    ensemble(torch.randn(8, 3, 2))
+    reset_members(ensemble, [1])
+    new, old = member(ensemble, 1), member(ensemble, 2)
+    assert (new.ready, new.sizes, new.last, hasattr(new, "first")) == (False, [], None, False)
+    assert (old.ready, old.sizes, old.last.shape, old.first.shape) == (True, [8], (8, 2), ())
+    x = 5 * torch.randn(8, 3, 2)
+    torch.testing.assert_close(ensemble(x)[:, 1:], torch.stack([ActNorm()(x[:, 1]), old(x[:, 2])], 1))
+    reset_members(ensemble)
+    assert (ensemble.ready, ensemble.sizes, hasattr(ensemble, "first")) == (False, [], False)
+
+
+@pytest.mark.parametrize("source", [ActNorm, ActNorm()], ids=["constructor", "instance"])
+def test_a_reset_keeps_what_was_assigned_on_the_ensemble(source):
+    ensemble = make_parallel(source, 2).eval()
+    ensemble.gain, ensemble.label = 3.0, "run"
+    reset_members(ensemble, [0])
+    assert (ensemble.gain, ensemble.label, ensemble.training) == (3.0, "run", False)
+
+
+def test_a_buffer_that_forward_filled_in_can_only_be_reset_for_all():
+    def build():
+        module = Custom(lambda m, x: setattr(m, "mean", x.mean(0)))
+        module.register_buffer("mean", None)
+        return module
+
+    ensemble = make_parallel(build, 2)
+    ensemble(torch.ones(3, 2, 4))
+    with pytest.raises(ValueError, match=r"buffer 'mean'.*None in some"):
+        reset_members(ensemble, [0])
+    reset_members(ensemble)
+    assert ensemble.mean is None
+
+
+class Interrupt(TorchDispatchMode):
+    """Raises KeyboardInterrupt in place of one write."""
+
+    def __init__(self, after):
+        super().__init__()
+        self.left = after
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.left -= func._schema.is_mutable
+        if self.left == 0 and func._schema.is_mutable:
+            raise KeyboardInterrupt
+        return func(*args, **(kwargs or {}))
+
+
+EDITS = {
+    "set": lambda e, o, plain: set_member(e, 1, plain, o),
+    "load": lambda e, o, plain: load_members(e, plain.state_dict(), [1], o),
+    "copy": lambda e, o, plain: copy_member(e, 0, 1, o),
+    "reset": lambda e, o, plain: reset_members(e, [1], o),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("kind", [optim.Adam, torch.optim.Adam])
+def test_ctrl_c_leaves_an_edit_whole_or_undone(name, kind):
+    def run(after):
+        torch.manual_seed(0)
+        ensemble, plain = make_parallel(lambda: nn.Linear(2, 2), 2), nn.Linear(2, 2)
+        optimizer = kind(ensemble.parameters())
+        step(ensemble, optimizer)
+        outcome = "finished"
+        try:
+            with Interrupt(after):
+                EDITS[name](ensemble, optimizer, plain)
+        except KeyboardInterrupt:
+            outcome = "interrupted"
+        state = [t for p in ensemble.parameters() for t in (p, p.grad, *optimizer.state[p].values())]
+        return outcome, [t.tolist() for t in state]
+
+    (_, before), (_, whole), seen = run(1), run(-1), []
+    while (result := run(len(seen) + 1))[0] == "interrupted":
+        seen.append([before, whole].index(result[1]))
+    assert before != whole and set(seen) == {0, 1}
+
+
+def test_join():
+    parts = [make_parallel(mlp, n) for n in (2, 1, 3)]
+    joined = join(parts)
+    probes.assert_equal(tensors(joined), {k: torch.cat([tensors(e)[k] for e in parts]) for k in tensors(joined)})
+    reset_members(joined, [4])
+    assert not torch.equal(joined[0].weight[4], parts[2][0].weight[1])
+    reset_members(join([make_parallel(mlp(), 1), make_parallel(mlp(), 2)]))
+    with pytest.raises(ValueError, match=r"ensembles 0 and 1.*weight of Sequential\.3"):
+        join([parts[0], make_parallel(changed(3, nn.Linear(5, 2)), 2)])
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, torch.optim.Adam])
+def test_members_go_on_as_they_were_after_select_and_join(kind):
+    ensemble = make_parallel(mlp, 3)
+    optimizer = kind(ensemble.parameters())
+    step(ensemble, optimizer)
+    parts = [select(ensemble, indices, optimizer) for indices in ([2], [0, 1])]
+    joined, gathered = join(*zip(*parts, strict=True))
+    gradients = [torch.randn_like(p) for p in ensemble.parameters()]
+    step(ensemble, optimizer, gradients)
+    step(joined, gathered, [gradient[[2, 0, 1]] for gradient in gradients])
+    probes.assert_close(flat_parameters(joined) * 1000, flat_parameters(ensemble)[[2, 0, 1]] * 1000)
+
+
+def test_joined_members_keep_their_attributes_and_are_not_reset_by_anothers_constructor():
+    joined = join([make_parallel(lambda gamma=gamma: Custom(None, gamma=gamma), 2) for gamma in (0.5, 0.9)])
+    assert [member(joined, i).gamma for i in range(4)] == [0.5, 0.5, 0.9, 0.9]
+    with pytest.raises(ValueError, match=r"made in different ways.*set_member"):
+        reset_members(joined, [3])
+
+
+def test_a_plain_checkpoint_loads_into_some_members_or_all():
+    ensemble, plain = make_parallel(mlp(), 3), mlp()
+    plain(torch.randn(4, 3))
+    other = tensors(ensemble, 1)
+    load_members(ensemble, plain.state_dict(), [0, 2])
+    probes.assert_equal([tensors(ensemble, i) for i in range(3)], [tensors(plain), other, tensors(plain)])
+    load_members(ensemble, plain.state_dict())
+    probes.assert_equal(tensors(ensemble, 1), tensors(plain))
 
 
 @pytest.mark.parametrize("convert", [lambda m: m, lambda m: make_parallel(m, 3)], ids=["plain", "ensemble"])
@@ -333,7 +460,7 @@ MISTAKES = [
     (lambda e, o: set_member(e, 0, e, o), ValueError, "from an ensemble of 3 Sequential"),
     (lambda e, o: set_member(e, 0, changed(3, nn.Linear(5, 2)), o), ValueError, r"weight of Sequential\.3"),
     (lambda e, o: set_member(e, 0, changed(2, nn.ReLU()), o), ValueError, r"class of Sequential\.2"),
-    (lambda e, o: set_member(e, 0, changed(1, nn.BatchNorm1d(5, eps=1)), o), ValueError, "eps"),
+    (lambda e, o: set_member(e, 0, changed(1, nn.BatchNorm1d(5, affine=False)), o), ValueError, "only one has weight"),
     (lambda e, o: set_member(e, 0, mlp().double(), o), ValueError, "float64"),
     (lambda e, o: set_member(e, 0, changed(3, nn.Linear(5, 1, device="meta")), o), ValueError, "meta device"),
     (lambda e, o: copy_member(e, 0, 3, o), IndexError, "index 3 is out of range"),
@@ -345,12 +472,11 @@ MISTAKES = [
     (lambda e, o: reset_members(e, o), TypeError, "sequence of integers"),
     (lambda e, o: reset_members(e, [0], o, init=3), TypeError, "init must be a function"),
     (lambda e, o: reset_members(e, [0, 1], o, init=failing_init), ZeroDivisionError, "division"),
-    (lambda e, o: clip_grad_norm_(e, [1, 2]), ValueError, "max_norm has 2 values for 3 members"),
-    (lambda e, o: clip_grad_norm_(e, torch.ones(2, device="meta")), ValueError, r"max_norm is \[2\] for 3"),
-    (lambda e, o: clip_grad_norm_(e, -1), ValueError, "max_norm must be at least 0"),
-    (lambda e, o: clip_grad_norm_(e, math.nan), ValueError, "max_norm must be at least 0"),
-    (lambda e, o: clip_grad_norm_(e, 1, 0), ValueError, "norm_type must be above 0"),
-    (lambda e, o: clip_grad_norm_(e.parameters(), 1), TypeError, "expected an ensemble, got a generator"),
+    (lambda e, o: load_members(e, e.state_dict(), None, o), RuntimeError, "size mismatch for 0.weight"),
+    (lambda e, o: load_members(e, mlp()[:2].state_dict(), None, o), RuntimeError, "Missing key.*3.weight"),
+    (lambda e, o: join([e, e], [o]), TypeError, "one for each of the 2"),
+    (lambda e, o: join(e), TypeError, "list of one or more ensembles"),
+    (lambda e, o: join([e, mlp()]), TypeError, "expected an ensemble"),
     (lambda e, o: load_flat_parameters(e, torch.zeros(1, 36)), ValueError, r"expected \[3, 36\].*got \[1, 36\]"),
     (lambda e, o: load_flat_parameters(e, torch.zeros(3, 37)), ValueError, r"expected \[3, 36\]"),
     (lambda e, o: load_flat_parameters(e, [[0.0] * 36] * 3), TypeError, "expected a tensor"),
@@ -390,7 +516,7 @@ def test_a_mistake_changes_nothing(mistake, error, message):
         (set_member, (0, None)),
         (copy_member, (0, 1)),
         (reset_members, ()),
-        (clip_grad_norm_, (1.0,)),
+        (load_members, ({},)),
         (flat_parameters, ()),
         (load_flat_parameters, (None,)),
     ],
