@@ -2,9 +2,12 @@
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from torch import nn
+
+T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -72,6 +75,21 @@ def check_float(name: str, value: Any, minimum: float = -math.inf, maximum: floa
     if not (math.isfinite(value) and minimum <= value <= maximum):
         raise ValueError(f"{name} must be a finite number{rule}, got {value}")
     return float(value)
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> str:
+    """Return ``value``, or raise an error that names the argument and its choices."""
+    if value not in choices:
+        raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, got {value!r}")
+    return value
+
+
+def check_constructor(name: str, value: Callable[..., T]) -> Callable[..., T]:
+    """Return a class or function that builds a part, or raise an error that names the argument."""
+    if not callable(value) or isinstance(value, nn.Module):
+        got = f"a {type_name(value)} that is built already" if isinstance(value, nn.Module) else repr(value)
+        raise TypeError(f"{name} must be a class, or a function such as a functools.partial of one; got {got}")
+    return value
 
 
 def _path(root: nn.Module, module: nn.Module) -> str:

@@ -5,8 +5,9 @@ from alf_lite.core.layer import Lambda, Layer
 from alf_lite.core.values import make_parallel_input, make_parallel_spec
 from alf_lite.layers.combiners import AddN, NestConcat, NestMultiply, NestOuterProduct, NestSum
 from alf_lite.layers.containers import Branch, Sequential
-from alf_lite.layers.conv import Conv2D, ConvTranspose2D
+from alf_lite.layers.conv import CausalConv1D, Conv2D, ConvTranspose2D
 from alf_lite.layers.fc import FC
+from alf_lite.layers.residual import BottleneckBlock, ResidueBlock
 from alf_lite.layers.simple import (
     Cast,
     Detach,
@@ -21,12 +22,15 @@ from alf_lite.layers.simple import (
     Sum,
     Transpose,
 )
+from alf_lite.layers.transformer import TransformerBlock
 
 __all__ = [
     "FC",
     "AddN",
+    "BottleneckBlock",
     "Branch",
     "Cast",
+    "CausalConv1D",
     "Conv2D",
     "ConvTranspose2D",
     "Detach",
@@ -42,10 +46,12 @@ __all__ = [
     "Permute",
     "Replicate",
     "Reshape",
+    "ResidueBlock",
     "Scale",
     "ScaleGradient",
     "Sequential",
     "Sum",
+    "TransformerBlock",
     "Transpose",
     "make_parallel_input",
     "make_parallel_net",

@@ -14,11 +14,16 @@ Function: TypeAlias = Callable[[Tensor], Tensor]
 Activation: TypeAlias = Function | None
 
 
+def clipped_exp(value: Tensor, clip_value_min: float = -20, clip_value_max: float = 2) -> Tensor:
+    """``exp`` of ``value`` clamped to a range: SAC's way from a log standard deviation to the deviation."""
+    return value.clamp(clip_value_min, clip_value_max).exp()
+
+
 def as_activation(activation: Activation) -> Function:
     """Keep a function that is known to be elementwise. Anything else becomes a module, so members stay apart."""
     if activation is None:
         return identity
-    return activation if activations.name_of(activation) else as_module(activation)
+    return activation if activations.name_of(activation) or _is_clipped_exp(activation) else as_module(activation)
 
 
 def activate(activation: Function, x: Tensor) -> Tensor:
@@ -27,6 +32,8 @@ def activate(activation: Function, x: Tensor) -> Tensor:
         return call_child(activation, x)
     name = activations.name_of(activation)
     if name is None:
+        if _is_clipped_exp(activation):
+            return activation(x)
         raise TypeError(f"the activation {activation!r} is not known to be elementwise; wrap it in Lambda")
     return activations.activate(name, x)
 
@@ -34,6 +41,10 @@ def activate(activation: Function, x: Tensor) -> Tensor:
 def activation_gain(activation: Function) -> float:
     """``calculate_gain`` of what ``as_activation`` returned."""
     return calculate_gain(activation) if isinstance(activation, nn.Module) else _known_gain(activation)
+
+
+def _is_clipped_exp(function: Function) -> bool:
+    return (function.func if isinstance(function, functools.partial) else function) is clipped_exp
 
 
 _known_gain = functools.cache(calculate_gain)

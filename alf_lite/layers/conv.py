@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alf_lite.errors import check_bool, check_int
@@ -28,18 +29,22 @@ class _Convolution(Affine):
         self.out_channels = size = check_int("out_channels", channels[1])
         self.kernel_size = kernel_size
         self.ln = nn.GroupNorm(1, size) if check_bool("use_ln", use_ln) else None
-        self.bn = nn.BatchNorm2d(size) if check_bool("use_bn", use_bn) else None
+        self.bn = (
+            (nn.BatchNorm1d if len(kernel_size) == 1 else nn.BatchNorm2d)(size)
+            if check_bool("use_bn", use_bn)
+            else None
+        )
         shape = self._outputs_first(torch.empty(size, self.in_channels, *kernel_size, device="meta")).shape
         return shape, size if (not use_bn if use_bias is None else check_bool("use_bias", use_bias)) else None
 
     def _compute(self, x: Tensor) -> Tensor:
         if self.ensemble_shape:
             relu = self.ln is None and self.bn is None and name_of(self.activation) == "relu"
-            y = conv(self._function, x, self.weight, self.bias, relu=relu, **self._options)
+            y = conv(self._function, x, self.weight, self.bias, groups=1, relu=relu, **self._options)
             if relu:
                 return y
         else:
-            check_channels(x, self.in_channels, (2,), leading=1)
+            check_channels(x, self.in_channels, (len(self.kernel_size),), leading=1)
             y = self._function(x, self.weight, self.bias, **self._options)
         for norm in (self.ln, self.bn):
             y = y if norm is None else norm(y)
@@ -90,8 +95,8 @@ class Conv2D(_Convolution):
         bias_init_value: float = 0.0,
     ) -> None:
         super().__init__()
-        self._options = {"stride": _pair("strides", strides, 1), "padding": _pair("padding", padding, 0)}
-        kernel = _pair("kernel_size", kernel_size, 1)
+        self._options = {"stride": as_pair("strides", strides), "padding": as_pair("padding", padding, 0)}
+        kernel = as_pair("kernel_size", kernel_size)
         shapes = self._lay_out((in_channels, out_channels), kernel, use_bias, use_bn, use_ln)
         self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
         self.reset_parameters()
@@ -128,11 +133,11 @@ class ConvTranspose2D(_Convolution):
     ) -> None:
         super().__init__()
         self._options = {
-            "stride": _pair("strides", strides, 1),
-            "padding": _pair("padding", padding, 0),
-            "output_padding": _pair("output_padding", output_padding, 0),
+            "stride": as_pair("strides", strides),
+            "padding": as_pair("padding", padding, 0),
+            "output_padding": as_pair("output_padding", output_padding, 0),
         }
-        kernel = _pair("kernel_size", kernel_size, 1)
+        kernel = as_pair("kernel_size", kernel_size)
         shapes = self._lay_out((in_channels, out_channels), kernel, use_bias, use_bn, use_ln)
         self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
         self.reset_parameters()
@@ -141,7 +146,52 @@ class ConvTranspose2D(_Convolution):
         return weight.transpose(0, 1)
 
 
-def _pair(name: str, value: Size2D, minimum: int) -> tuple[int, ...]:
+class CausalConv1D(_Convolution):
+    """A convolution along the last axis of ``[B, C, L]`` that keeps its length, and in which no step sees a later one.
+
+    The arguments that are not listed are those of ``Conv2D``. In training, ``use_bn`` takes statistics over all steps.
+
+    Args:
+        dilation: The distance between the steps that a filter reads.
+        hide_current: Whether a step sees only the earlier ones, and not itself.
+
+    >>> layer = CausalConv1D(1, 1, 2, kernel_initializer=nn.init.ones_)
+    >>> layer(torch.tensor([[[1.0, 2.0, 3.0]]])).tolist()
+    [[[1.0, 3.0, 5.0]]]
+    """
+
+    _function = staticmethod(torch.conv1d)
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        dilation: int = 1,
+        hide_current: bool = False,
+        activation: Activation = torch.relu,
+        use_bias: bool | None = None,
+        use_bn: bool = False,
+        *,
+        kernel_initializer: Initializer = None,
+        kernel_init_gain: float = 1.0,
+        bias_init_value: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self._options = {"dilation": (check_int("dilation", dilation),)}
+        kernel, shift = check_int("kernel_size", kernel_size), int(check_bool("hide_current", hide_current))
+        self._padding = (kernel - 1) * dilation + shift, -shift
+        shapes = self._lay_out((in_channels, out_channels), (kernel,), use_bias, use_bn, False)
+        self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
+        self.reset_parameters()
+
+    def _compute(self, x: Tensor) -> Tensor:
+        check_channels(x, self.in_channels, (1,), leading=1 + len(self.ensemble_shape))
+        return super()._compute(F.pad(x, self._padding))
+
+
+def as_pair(name: str, value: Size2D, minimum: int = 1) -> tuple[int, ...]:
+    """A setting for the height and the width, from one integer or two."""
     values = value if isinstance(value, (list, tuple)) else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be an integer or a pair of them, got {value!r}")

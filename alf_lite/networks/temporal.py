@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alf_lite.core.graph import clone
 from alf_lite.core.values import map_tensors
-from alf_lite.errors import check_bool, check_int
+from alf_lite.errors import check_bool, check_choice, check_int
 from alf_lite.kernels.windows import windows
 from alf_lite.nest import Nest
 from alf_lite.networks.network import Network
@@ -69,8 +69,7 @@ class TemporalPool(Network):
         sliding: bool = False,
         name: str | None = None,
     ) -> None:
-        if mode not in ("skip", "avg", "max"):
-            raise ValueError(f"mode must be 'skip', 'avg' or 'max', got {mode!r}")
+        check_choice("mode", mode, ("skip", "avg", "max"))
         stack_size, window = check_int("stack_size", stack_size), check_int("pooling_size", pooling_size)
         shape = input_size if isinstance(input_size, (list, tuple)) else (check_int("input_size", input_size),)
         spec = TensorSpec(shape, dtype)

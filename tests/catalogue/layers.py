@@ -52,6 +52,19 @@ CASES = {
         lambda: L.ConvTranspose2D(2, 3, 2, use_bias=True, use_bn=True, use_ln=True, kernel_initializer=nn.init.normal_),
         normal(2, 2, 2),
     ),
+    "CausalConv1D": Case(
+        lambda: L.CausalConv1D(2, 3, 2, 2, True, torch.tanh, True, True, kernel_initializer=nn.init.normal_, **INITIAL),
+        normal(2, 4),
+    ),
+    "ResidueBlock": Case(
+        lambda: L.ResidueBlock(2, 3, 3, 2, True, torch.tanh, False, bn_ctor=nn.InstanceNorm2d), normal(2, 2, 2)
+    ),
+    "BottleneckBlock": Case(
+        lambda: L.BottleneckBlock(2, 3, (2, 2, 2), 1, True, False, False, bn_ctor=nn.InstanceNorm2d), normal(2, 2, 2)
+    ),
+    "TransformerBlock": Case(
+        lambda: L.TransformerBlock(4, 2, 5, 3, 1, 3, 0.25, torch.tanh, "rel", False, False), normal(4, 4), random=True
+    ),
     "Identity": Case(L.Identity, normal(4)),
     "Identity-nest": Case(L.Identity, NAMED),
     "Cast": Case(L.Cast, integers(4, 3)),
