@@ -58,6 +58,8 @@ def values(result):
 def _parts(leaf):
     if not isinstance(leaf, Distribution):
         return tensors_in(leaf)
+    if hasattr(leaf, "component_distribution"):
+        return _parts(leaf.mixture_distribution) + _parts(leaf.component_distribution)
     if hasattr(leaf, "base_dist"):
         return _parts(leaf.base_dist)
     return [leaf._param] if hasattr(leaf, "_param") else [getattr(leaf, name) for name in leaf.arg_constraints]

@@ -78,6 +78,7 @@ def _register_ours() -> None:
             if isinstance(cls, type) and cls not in (layers.Layer, networks.Network):
                 _configure_in_place(cls, package.__name__)
     _configure_in_place(optim.Adam, "alf_lite.optim")
+    _add(networks.clipped_exp, "alf_lite.networks.clipped_exp")
     for name in initializers.__all__:
         _add(getattr(initializers, name), f"alf_lite.initializers.{name}")
     _add(freezing(make_parallel), "alf_lite.make_parallel")

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from alf_lite import nest
@@ -11,16 +12,18 @@ from alf_lite.core.graph import scratch_copy
 from alf_lite.core.layer import as_module, unbound
 from alf_lite.errors import check_bool, check_float, check_int
 from alf_lite.initializers import variance_scaling_init
-from alf_lite.layers import FC, Conv2D, GetFields, Identity, NestConcat, Reshape
+from alf_lite.layers import FC, Conv2D, ConvTranspose2D, GetFields, Identity, NestConcat, Reshape
 from alf_lite.layers.activation import Activation
 from alf_lite.layers.affine import Initializer
+from alf_lite.layers.conv import Size2D
 from alf_lite.nest import Nest
 from alf_lite.networks.containers import Branch, Parallel, Pipeline
 from alf_lite.networks.network import infer_output_spec
-from alf_lite.networks.options import DEFAULTS, Sizes, Step
+from alf_lite.networks.options import DEFAULTS, ConvParams, Sizes, Step
 from alf_lite.networks.recurrent import LSTMCell
-from alf_lite.specs import BoundedTensorSpec, TensorSpec, check_specs
+from alf_lite.specs import TensorSpec, check_specs
 
+SCALAR = TensorSpec((), torch.float32)
 FAN_IN_UNIFORM = functools.partial(variance_scaling_init, gain=3**-0.5, distribution="uniform")
 XAVIER_UNIFORM = functools.partial(variance_scaling_init, mode="fan_avg", distribution="uniform")
 
@@ -71,8 +74,8 @@ class Builder:
         option, convolutions = self.options.get, f"{prefix}conv_layer_params"
         preprocessors = option(f"{prefix}input_processors" if prefix else "input_preprocessors")
         self.preprocess(preprocessors, option(f"{prefix}preprocessing_combiner"))
-        for params in _sequence(convolutions, option(convolutions), "[(32, 3, 1)]"):
-            self._convolve(convolutions, params)
+        for params in conv_params(convolutions, option(convolutions)):
+            self.convolve(Conv2D, params, self.activation())
         return self.hidden(f"{prefix}fc_layer_params", option(f"{prefix}fc_layer_params"))
 
     def preprocess(self, preprocessors: Nest, combiner: Step = None) -> "Builder":
@@ -98,7 +101,7 @@ class Builder:
         """Append hidden FCs. ``argument`` is the user's name for ``sizes``."""
         for size in _sequence(argument, sizes, "(256,)"):
             size = check_int(f"each of {argument}", size)
-            self.fc(size, self._activation(), kernel_initializer=self.initializer, **self._norms)
+            self.fc(size, self.activation(), kernel_initializer=self.initializer, **self._norms)
         return self
 
     def lstm(self, argument: str, sizes: int | Sequence[int]) -> "Builder":
@@ -107,6 +110,10 @@ class Builder:
             cell = unbound(LSTMCell)(self.flatten(), check_int(argument, size))
             self.add(cell, TensorSpec((cell.hidden_size,), self.spec.dtype))
         return self
+
+    def recur(self, argument: str, sizes: Sizes) -> "Builder":
+        """Append the cells of the option ``lstm_hidden_size``, then hidden FCs."""
+        return self.lstm("lstm_hidden_size", self.options["lstm_hidden_size"]).hidden(argument, sizes)
 
     def fc(self, size: int, activation: Activation = None, **options: Any) -> None:
         """Append one FC."""
@@ -127,20 +134,22 @@ class Builder:
             step._axes = self.spec.ndim
             self.add(step, spec)
 
-    def join(self, parts: Sequence["Builder"]) -> "Builder":
-        """Run one builder on each part of the input, and concatenate their features."""
+    def join(self, parts: Sequence["Builder"], combiner: Step = None) -> "Builder":
+        """Run one builder on each part of the input, and combine their features, by default side by side."""
         size = sum(part.flatten() for part in parts)
         if hasattr(self.spec, "_fields"):  # a namedtuple would be joined in the order of its names
             self.add(unbound(GetFields)(tuple(map(str, range(len(parts))))), tuple(self.spec))
         if any(part.steps for part in parts):
             self.steps.append(unbound(Parallel)(tuple(part.module() for part in parts), self.spec))
-        self.add(unbound(NestConcat)(), TensorSpec((size,), parts[0].spec.dtype))
-        return self
+        self.spec = tuple(part.spec for part in parts)
+        if combiner is None:
+            self.add(unbound(NestConcat)(), TensorSpec((size,), parts[0].spec.dtype))
+        return self.preprocess(None, combiner)
 
-    def for_each_action(self, action_spec: Nest, head: Callable[["Builder", BoundedTensorSpec], None]) -> None:
+    def for_each_action(self, action_spec: Nest, head: Callable[["Builder", TensorSpec], None]) -> None:
         """Append ``head(builder, spec)`` for each leaf of ``action_spec``, all on the same features."""
         specs = nest.flatten(action_spec)
-        if not specs or not all(isinstance(spec, BoundedTensorSpec) for spec in specs):
+        if not specs or not all(isinstance(spec, TensorSpec) for spec in specs):
             raise TypeError(f"action_spec must be a BoundedTensorSpec or a nest of them, got {action_spec!r}")
         self.flatten()
         if not nest.is_nested(action_spec):
@@ -155,24 +164,24 @@ class Builder:
         """The steps as one module."""
         return Pipeline(self.steps, self.input_spec, None) if self.steps else Identity()
 
-    def _convolve(self, argument: str, params: Sequence[int | Sequence[int]]) -> None:
+    def convolve(self, kind: type[Conv2D | ConvTranspose2D], params: Sequence[Size2D], activation: Activation) -> None:
+        """Append one convolution, given as ``(filters, kernel, stride[, padding])``."""
         spec = self._single()
-        if not isinstance(params, (list, tuple)) or len(params) not in (3, 4):
-            raise ValueError(f"each of {argument} must be (filters, kernel, stride[, padding]), got {params!r}")
         if spec.ndim != 3 or not spec.is_continuous:
             raise ValueError(f"convolutions need a floating-point input (C, H, W), got {spec}; preprocess it first")
-        layer = unbound(Conv2D)(
-            spec.shape[0], *params[:2], self._activation(), *params[2:], kernel_initializer=self.initializer
-        )
-        settings = zip(spec.shape[1:], layer.kernel_size, *layer._options.values(), strict=True)
-        image = [(size + 2 * padding - kernel) // stride + 1 for size, kernel, stride, padding in settings]
+        layer = unbound(kind)(spec.shape[0], *params[:2], activation, *params[2:], kernel_initializer=self.initializer)
+        axes = zip(spec.shape[1:], layer.kernel_size, layer._options["stride"], layer._options["padding"], strict=True)
+        image = [
+            (size + 2 * padding - kernel) // stride + 1
+            if kind is Conv2D
+            else (size - 1) * stride + kernel - 2 * padding
+            for size, kernel, stride, padding in axes
+        ]
         if min(image) < 1:
-            raise ValueError(
-                f"the convolution {tuple(params)} is too large for its input {spec.shape}, read as (C, H, W)"
-            )
+            raise ValueError(f"the convolution {params} leaves nothing of its input {spec.shape}, read as (C, H, W)")
         self.add(layer, TensorSpec((layer.out_channels, *image), spec.dtype))
 
-    def _activation(self) -> Activation:
+    def activation(self) -> Activation:
         """The hidden activation. A module is copied for each layer, so that their parameters are not tied."""
         activation = self.options["activation"]
         return scratch_copy(activation) if isinstance(activation, nn.Module) else activation
@@ -190,6 +199,19 @@ def single_spec(name: str, spec: Nest) -> TensorSpec:
     if not isinstance(spec, TensorSpec):
         raise TypeError(f"{name} must be a TensorSpec, got {spec!r}")
     return spec
+
+
+def vector_spec(input_size: int) -> TensorSpec:
+    """The spec of the features of a network that is given only their number."""
+    return TensorSpec((check_int("input_size", input_size),), torch.float32)
+
+
+def conv_params(name: str, params: ConvParams) -> list[tuple[Size2D, ...]]:
+    """The user's list of convolutions, or an error that names it."""
+    for layer in _sequence(name, params, "[(32, 3, 1)]"):
+        if not isinstance(layer, (list, tuple)) or len(layer) not in (3, 4):
+            raise ValueError(f"each of {name} must be (filters, kernel, stride[, padding]), got {layer!r}")
+    return [tuple(layer) for layer in params or ()]
 
 
 def _sequence(name: str, values: Sequence[Any] | None, example: str) -> Sequence[Any]:

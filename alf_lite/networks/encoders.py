@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from alf_lite.errors import InputError, check_int
+from alf_lite.layers.activation import Activation
 from alf_lite.nest import Nest
-from alf_lite.networks.builder import Builder
+from alf_lite.networks.builder import Builder, single_spec
 from alf_lite.networks.containers import Pipeline
 from alf_lite.networks.network import Network
-from alf_lite.networks.options import FeatureOptions, Sizes, with_options
-from alf_lite.specs import BoundedTensorSpec
+from alf_lite.networks.options import ConvParams, FeatureOptions, Sizes, with_options
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 
 class EncodingNetwork(Pipeline):
@@ -37,7 +39,6 @@ class EncodingNetwork(Pipeline):
         output_tensor_spec: The shape to give the output.
         name: The network's name.
 
-    >>> from alf_lite import TensorSpec
     >>> EncodingNetwork(TensorSpec((4, 10, 10)), conv_layer_params=[(8, 3, 1)], fc_layer_params=[32]).output_spec
     TensorSpec(shape=(32,), dtype=torch.float32)
     """
@@ -60,8 +61,6 @@ class LSTMEncodingNetwork(Pipeline):
         hidden_size: The size of the cell, or a list of sizes for several.
         post_fc_layer_params: The sizes of the FCs after them.
 
-    >>> import torch
-    >>> from alf_lite import TensorSpec
     >>> LSTMEncodingNetwork(TensorSpec((4,)), hidden_size=16).unroll(torch.ones(20, 8, 4))[0].shape
     torch.Size([20, 8, 16])
     """
@@ -82,12 +81,19 @@ class LSTMEncodingNetwork(Pipeline):
 
 
 class EmbeddingPreprocessor(Network):
-    """A learned vector for each value of a discrete input: ``[B, ...]`` to ``[B, ..., embedding_dim]``.
+    """Turns an input into vectors of ``embedding_dim``, so that it can be combined with others.
+
+    Integers look up a learned vector each, ``[B, ...]`` to ``[B, ..., embedding_dim]``, which starts as standard
+    normal. A continuous input or an image goes through an ``EncodingNetwork`` to ``[B, embedding_dim]``.
 
     Args:
-        input_tensor_spec: A ``BoundedTensorSpec`` of integers.
-        embedding_dim: The size of the vectors, which start as standard normal.
+        input_tensor_spec: A continuous spec, or a ``BoundedTensorSpec`` of integers.
+        embedding_dim: The size of the vectors.
         name: The network's name.
+        conv_layer_params: As in ``EncodingNetwork``. This and the rest are for a continuous input.
+        fc_layer_params: The sizes of the hidden FCs.
+        activation: That of the convolutions and hidden FCs.
+        last_activation: That of the last layer.
 
     >>> EmbeddingPreprocessor(BoundedTensorSpec((), "int64", 1, 5), 8).output_spec.shape
     (8,)
@@ -95,15 +101,39 @@ class EmbeddingPreprocessor(Network):
 
     _parts = ("embedding",)
 
-    def __init__(self, input_tensor_spec: BoundedTensorSpec, embedding_dim: int, name: str | None = None) -> None:
-        super().__init__(input_tensor_spec, name=name)
-        if not (isinstance(input_tensor_spec, BoundedTensorSpec) and input_tensor_spec.is_discrete):
-            raise TypeError(f"input_tensor_spec must be a BoundedTensorSpec of integers, got {input_tensor_spec!r}")
-        self._first = int(input_tensor_spec.minimum.min())
-        count = int(input_tensor_spec.maximum.max()) - self._first + 1
-        self.embedding = nn.Embedding(count, check_int("embedding_dim", embedding_dim))
+    def __init__(
+        self,
+        input_tensor_spec: TensorSpec,
+        embedding_dim: int,
+        name: str | None = None,
+        *,
+        conv_layer_params: ConvParams = None,
+        fc_layer_params: Sizes = None,
+        activation: Activation = torch.relu,
+        last_activation: Activation = None,
+    ) -> None:
+        spec, size = single_spec("input_tensor_spec", input_tensor_spec), check_int("embedding_dim", embedding_dim)
+        super().__init__(spec, name=name)
+        self._first: int | None = None
+        if spec.is_continuous:
+            layers = {"conv_layer_params": conv_layer_params, "fc_layer_params": fc_layer_params}
+            net = Builder(spec, {**layers, "activation": activation}).encode()
+            net.fc(size, last_activation)
+            self.embedding = net.module()
+        elif not isinstance(spec, BoundedTensorSpec):
+            raise TypeError(f"input_tensor_spec must be continuous or a BoundedTensorSpec of integers, got {spec!r}")
+        elif conv_layer_params or fc_layer_params or last_activation is not None:
+            raise ValueError(
+                f"conv_layer_params, fc_layer_params and last_activation are for a continuous input, got {spec}; "
+                "for an image of bytes, put a Cast in front"
+            )
+        else:
+            self._first = int(spec.minimum.min())
+            self.embedding = nn.Embedding(int(spec.maximum.max()) - self._first + 1, size)
 
     def _step(self, x: Tensor, state: Nest) -> tuple[Tensor, Nest]:
+        if self._first is None:
+            return self.embedding(x)
         if x.is_floating_point():
             raise InputError(f"expected integers, got {x.dtype}")
         return self.embedding(x.long() - self._first), ()

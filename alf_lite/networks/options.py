@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypedDict, TypeVar, cast, get_args
 
 import torch
+from torch import nn
 
 from alf_lite.layers.activation import Activation
 from alf_lite.layers.affine import Initializer
@@ -15,9 +16,16 @@ from alf_lite.specs import TensorSpec
 Sizes: TypeAlias = Sequence[int] | None
 ConvParams: TypeAlias = Sequence[Sequence[int | Sequence[int]]] | None
 Step: TypeAlias = Callable[[Nest], Nest] | None
+HeadConstructor: TypeAlias = Callable[..., nn.Module] | None
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
-DEFAULTS = {"activation": torch.relu, "use_fc_bn": False, "use_fc_ln": False, "dropout": 0.0}
+DEFAULTS = {
+    "activation": torch.relu,
+    "use_fc_bn": False,
+    "use_fc_ln": False,
+    "dropout": 0.0,
+    "lstm_hidden_size": 100,
+}
 """Every other option defaults to None."""
 
 
@@ -40,6 +48,10 @@ class EncoderOptions(InputOptions, HiddenOptions, total=False):
     fc_layer_params: Sizes
 
 
+class RecurrentOptions(EncoderOptions, total=False):
+    lstm_hidden_size: int | Sequence[int]
+
+
 class FeatureOptions(InputOptions, HiddenOptions, total=False):
     last_layer_size: int | None
     last_activation: Activation
@@ -55,6 +67,7 @@ class PairOptions(TypedDict, total=False):
     action_input_processors: Nest
     action_preprocessing_combiner: Step
     action_fc_layer_params: Sizes
+    observation_action_combiner: Step
     last_kernel_initializer: Initializer
 
 

@@ -5,6 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import TanhTransform, Uniform
 
 from alf_lite import BoundedTensorSpec, TensorSpec
 from alf_lite import layers as L
@@ -68,22 +69,90 @@ def ready_made(cls, *specs, sizes="fc_layer_params", **options):
     }
 
 
-def critic_with_encoders():
+def pair_options():
     options = encoder_options()
-    return N.CriticNetwork(
-        (PLANES, MIXED),
-        observation_input_processors=options["input_preprocessors"],
-        observation_preprocessing_combiner=options["preprocessing_combiner"],
-        observation_conv_layer_params=options["conv_layer_params"],
-        observation_fc_layer_params=[4],
-        action_input_processors={"vector": None, "choice": N.EmbeddingPreprocessor(CHOICE, 4)},
-        action_preprocessing_combiner=L.NestSum(),
-        action_fc_layer_params=[3],
-        last_kernel_initializer=nn.init.normal_,
-        output_tensor_spec=MATRIX,
+    return {
+        "observation_input_processors": options["input_preprocessors"],
+        "observation_preprocessing_combiner": options["preprocessing_combiner"],
+        "observation_conv_layer_params": options["conv_layer_params"],
+        "observation_fc_layer_params": [4],
+        "action_input_processors": {"vector": None, "choice": N.EmbeddingPreprocessor(CHOICE, 4)},
+        "action_preprocessing_combiner": L.NestSum(),
+        "action_fc_layer_params": [3],
+        "observation_action_combiner": L.NestConcat(dim=0),
+        "last_kernel_initializer": nn.init.normal_,
+        "output_tensor_spec": MATRIX,
+    }
+
+
+def small_pair_options():
+    """Every option on a pair, with few layers. ``pair_options`` has the layers."""
+    return {
+        **dict.fromkeys(["observation_conv_layer_params", "observation_fc_layer_params", "action_fc_layer_params"], ()),
+        **dict.fromkeys(["observation_input_processors", "action_preprocessing_combiner"], L.Scale(2)),
+        **dict.fromkeys(["action_input_processors", "observation_preprocessing_combiner"], L.Identity()),
+        "observation_action_combiner": L.NestOuterProduct(),
+        "last_kernel_initializer": nn.init.normal_,
+        "output_tensor_spec": MATRIX,
+    }
+
+
+def recurrent(cls, *specs, **options):
+    """One small case with every option of a recurrent network. ``ready_made`` has the layers that they add."""
+
+    def build():
+        encoder = {"input_preprocessors": [None, L.Scale(2)], "preprocessing_combiner": L.NestConcat()}
+        sizes = {"conv_layer_params": (), "fc_layer_params": (), "lstm_hidden_size": 3}
+        return cls(BOTH, *specs, **encoder, **sizes, **hidden_options(), **options)
+
+    return {cls.__name__: Case(build, pair(4, 2))}
+
+
+def recurrent_critic():
+    sizes = {"joint_fc_layer_params": (), "lstm_hidden_size": (3,), "critic_fc_layer_params": ()}
+    return N.CriticRNNNetwork(BOTH, **sizes, **small_pair_options(), **hidden_options())
+
+
+def quantile_critic():
+    return N.CriticQuantileNetwork(
+        BOTH,
+        OBSERVATION,
+        obs_act_tau_joint_fc_layer_params=[4],
+        obs_act_joint_fc_layer_params=(),
+        obs_act_activation=torch.tanh,
+        tau_embedding_dim=3,
+        tau_input_processors=L.Reshape(4, 1),
+        tau_fc_layer_params=(),
+        tau_activation=torch.tanh,
+        use_fc_bn=True,
+        use_fc_ln=False,
+        kernel_initializer=nn.init.orthogonal_,
+        name="named",
+        **small_pair_options(),
     )
 
 
+def head(cls, *args, **options):
+    return {cls.__name__: Case(lambda: cls(4, *args, name="named", **options), normal(4))}
+
+
+def around(loc, scale, lower_bound, upper_bound):
+    return Uniform((loc - scale).maximum(lower_bound), (loc + scale).minimum(upper_bound), validate_args=False)
+
+
+HEADS = {
+    "discrete_projection_net_ctor": N.OnehotCategoricalProjectionNetwork,
+    "continuous_projection_net_ctor": functools.partial(N.NormalProjectionNetwork, std_transform=N.clipped_exp),
+}
+PROJECTED = {"activation": torch.tanh, "projection_output_init_gain": 0.5}
+SQUASHED = {
+    "squash_mean": False,
+    "state_dependent_std": True,
+    "scale_distribution": True,
+    "dist_squashing_transform": TanhTransform(),
+    **PROJECTED,
+}
+IMAGES = {"same_padding": True, "activation": torch.tanh, "kernel_initializer": nn.init.orthogonal_, "name": "named"}
 LAST = {
     "last_layer_size": 4,
     "last_activation": torch.tanh,
@@ -142,6 +211,34 @@ CASES = {
         lambda: N.EmbeddingPreprocessor(BoundedTensorSpec((2,), "int32", -1, 2), 3),
         like(BoundedTensorSpec((2,), "int32", -1, 2)),
     ),
+    "EmbeddingPreprocessor-image": Case(
+        lambda: N.EmbeddingPreprocessor(
+            IMAGE, 3, conv_layer_params=[(2, 3, 1)], fc_layer_params=[3], activation=F.elu, last_activation=torch.tanh
+        ),
+        like(IMAGE),
+    ),
+    "ImageEncodingNetwork": Case(
+        lambda: N.ImageEncodingNetwork(2, 4, [(2, 3, 2)], flatten_output=True, **IMAGES), like(IMAGE)
+    ),
+    "ImageDecodingNetwork": Case(
+        lambda: N.ImageDecodingNetwork(
+            4, [(2, 3, 2)], (2, 1), 2, preprocess_fc_layer_params=[3], output_activation=torch.sigmoid, **IMAGES
+        ),
+        normal(4),
+    ),
+    "NoisyFC": Case(
+        lambda: N.NoisyFC(
+            *(4, 3, 0.4, 0.5, torch.tanh, True, True),
+            bn_ctor=functools.partial(nn.BatchNorm1d, momentum=0.5),
+            kernel_initializer=nn.init.orthogonal_,
+            kernel_init_gain=0.5,
+            bias_init_value=0.1,
+            bias_initializer=nn.init.normal_,
+            name="named",
+        ),
+        normal(4),
+        random=True,
+    ),
     **ready_made(N.EncodingNetwork),
     "EncodingNetwork-last": Case(lambda: N.EncodingNetwork(MATRIX, **LAST), normal(2, 2)),
     **ready_made(N.LSTMEncodingNetwork, sizes="pre_fc_layer_params", hidden_size=4),
@@ -152,7 +249,9 @@ CASES = {
     "CriticNetwork-hidden": Case(
         lambda: N.CriticNetwork(BOTH, joint_fc_layer_params=[4], **hidden_options()), pair(4, 2), random=True
     ),
-    "CriticNetwork-encoders": Case(critic_with_encoders, like((PLANES, MIXED))),
+    "CriticNetwork-encoders": Case(lambda: N.CriticNetwork((PLANES, MIXED), **pair_options()), like((PLANES, MIXED))),
+    "CriticRNNNetwork": Case(recurrent_critic, pair(4, 2)),
+    "CriticQuantileNetwork": Case(quantile_critic, like((BOTH, OBSERVATION))),
     **ready_made(N.QNetwork, CHOICE),
     "QNetwork-nest": Case(
         lambda: N.QNetwork(OBSERVATION, (CHOICE, CHOICES), last_kernel_initializer=nn.init.normal_), normal(4)
@@ -171,6 +270,64 @@ CASES = {
     "ActorDistributionNetwork-std": Case(
         lambda: N.ActorDistributionNetwork(OBSERVATION, (BoundedTensorSpec(()), CHOICES), state_dependent_std=True),
         normal(4),
+    ),
+    "ActorDistributionNetwork-heads": Case(
+        lambda: N.ActorDistributionNetwork(OBSERVATION, (ACTION, CHOICE), **HEADS), normal(4)
+    ),
+    **recurrent(N.ActorRNNNetwork, ACTION, actor_fc_layer_params=(), squashing_func=F.softsign),
+    **recurrent(N.ActorDistributionRNNNetwork, ACTION, actor_fc_layer_params=(), **HEADS),
+    **recurrent(N.QRNNNetwork, CHOICE, value_fc_layer_params=(), last_kernel_initializer=nn.init.normal_),
+    **recurrent(N.ValueRNNNetwork, value_fc_layer_params=(), output_tensor_spec=MATRIX),
+    **head(
+        N.CategoricalProjectionNetwork,
+        CHOICES,
+        fc_ctor=functools.partial(L.FC, use_ln=True),
+        logits_init_output_factor=1,
+    ),
+    **head(
+        N.OnehotCategoricalProjectionNetwork, CHOICES, logits_init_output_factor=1, mode="gumbel", gumbel_temperature=2
+    ),
+    **head(
+        N.NormalProjectionNetwork,
+        ACTION,
+        std_bias_initializer_value=0.2,
+        mean_transform=F.normalize,
+        std_transform=torch.exp,
+        **SQUASHED,
+    ),
+    **head(
+        N.StableNormalProjectionNetwork,
+        ACTION,
+        inverse_std_transform="exp",
+        init_std=0.5,
+        min_std=0.1,
+        max_std=2,
+        **SQUASHED,
+    ),
+    **head(
+        N.TruncatedProjectionNetwork,
+        ACTION,
+        scale_bias_initializer_value=0.1,
+        state_dependent_scale=True,
+        loc_transform=F.softsign,
+        scale_transform=torch.exp,
+        min_scale=0.8,
+        max_scale=1.5,
+        dist_ctor=around,
+        **PROJECTED,
+    ),
+    # A clipped gradient is not a derivative, so it has a test of its own.
+    **head(
+        N.BetaProjectionNetwork,
+        ACTION,
+        activation=torch.exp,
+        min_concentration=1,
+        projection_output_init_gain=0.5,
+        bias_init_value=0.1,
+        grad_clip=None,
+    ),
+    **head(
+        N.MixtureProjectionNetwork, ACTION, 4, N.TruncatedProjectionNetwork, mixture_ctor=N.CategoricalProjectionNetwork
     ),
     "DynamicsNetwork": Case(lambda: N.DynamicsNetwork(BOTH, joint_fc_layer_params=(4, 4)), pair(4, 2)),
     "DynamicsNetwork-hidden": Case(

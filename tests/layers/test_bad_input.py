@@ -143,7 +143,7 @@ def test_other_errors_keep_their_type_and_get_the_path_as_a_note():
         (lambda: N.ActorNetwork(OBSERVATION, CHOICE), ValueError, "continuous action"),
         (lambda: N.ActorNetwork(OBSERVATION, OBSERVATION), TypeError, "action_spec must be a BoundedTensorSpec"),
         (lambda: N.ActorNetwork(OBSERVATION, BoundedTensorSpec((), maximum=np.inf)), ValueError, "finite bounds"),
-        (lambda: N.EmbeddingPreprocessor(OBSERVATION, 3), TypeError, "BoundedTensorSpec of integers"),
+        (lambda: N.EmbeddingPreprocessor(TensorSpec((), "int64"), 3), TypeError, "BoundedTensorSpec of integers"),
     ],
 )
 def test_bad_constructions(build, error, phrase):

@@ -260,3 +260,109 @@ def test_embedding_preprocessor():
     for index in (-2, 3):
         with pytest.raises(IndexError):
             net(torch.tensor([index]))
+
+
+def test_embedding_preprocessor_takes_images():
+    options = {"conv_layer_params": [(2, 3, 1)], "fc_layer_params": [3], "last_activation": torch.tanh}
+    net, x = randomised(N.EmbeddingPreprocessor(TensorSpec((1, 4, 4)), 5, **options)), torch.randn(7, 1, 4, 4)
+    (conv,), (hidden, last) = parts(net, L.Conv2D), parts(net)
+    h = F.conv2d(x, conv.weight, conv.bias).relu().flatten(1)
+    assert_close(net(x)[0], affine(last, affine(hidden, h).relu()).tanh())
+
+
+@pytest.mark.parametrize(
+    ("cls", "specs", "after", "read", "finish"),
+    [
+        (N.ActorRNNNetwork, [ACTION], "actor", None, lambda y: CENTRE + HALF_RANGE * y.tanh()),
+        (N.ActorDistributionRNNNetwork, [ACTION], "actor", "mean", lambda y: CENTRE + HALF_RANGE * y.tanh()),
+        (N.ActorDistributionRNNNetwork, [CHOICE], "actor", "probs", lambda y: y.softmax(-1)),
+        (N.QRNNNetwork, [CHOICE], "value", None, lambda y: y),
+        (N.ValueRNNNetwork, [], "value", None, lambda y: y[..., 0]),
+        (N.CriticRNNNetwork, [], "critic", None, lambda y: y[..., 0]),
+    ],
+)
+def test_recurrent_networks(cls, specs, after, read, finish):
+    x, sizes = torch.randn(6, 7, 6), {"lstm_hidden_size": 3, f"{after}_fc_layer_params": [2]}
+    if after == "critic":
+        net, inputs = cls((OBSERVATION, ACTION), joint_fc_layer_params=[5], **sizes), x.split([4, 2], -1)
+    else:
+        net, inputs = cls(TensorSpec((6,)), *specs, fc_layer_params=[5], **sizes), x
+    (before, hidden, last), (cell,), lstm = parts(randomised(net)), parts(net, N.LSTMCell), nn.LSTM(5, 3)
+    lstm.load_state_dict({f"{name}_l0": value for name, value in cell.named_parameters()})
+    wanted, got = affine(last, affine(hidden, lstm(affine(before, x).relu())[0]).relu()), net.unroll(inputs)[0]
+    assert_close(getattr(got, read) if read else got, finish(wanted))
+
+
+def test_quantile_critic():
+    sizes = {"obs_act_joint_fc_layer_params": [5], "tau_fc_layer_params": [6], "tau_embedding_dim": 2}
+    net = N.CriticQuantileNetwork(
+        (OBSERVATION, ACTION), TensorSpec((3,)), obs_act_tau_joint_fc_layer_params=[7], **sizes
+    )
+    ensemble, o, a, tau = randomised(net.make_parallel(3)), torch.randn(8, 4), torch.randn(8, 2), torch.rand(8, 3)
+    joint, pair, hidden, fractions, mixed, last = parts(member(ensemble, 1))
+
+    def normed(fc, x):
+        return fc.ln(affine(fc, x))
+
+    left = normed(pair, normed(joint, torch.cat([o, a], 1)).relu()).relu()
+    cosines = torch.stack([(math.pi * tau).cos(), (2 * math.pi * tau).cos()], -1)
+    right = normed(fractions, normed(hidden, cosines).relu()).sigmoid()
+    wanted = affine(last, normed(mixed, left.unsqueeze(1) * right).relu())[..., 0]
+    assert_close(ensemble(((o, a), tau))[0][:, 1], wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_image_networks():
+    encoder = randomised(N.ImageEncodingNetwork(2, (6, 5), [(3, (3, 1), 2, 9)], same_padding=True, flatten_output=True))
+    x, conv = torch.randn(7, 2, 6, 5), encoder[0]
+    assert_close(encoder(x)[0], F.conv2d(x, conv.weight, conv.bias, 2, (1, 0)).relu().flatten(1))
+    decoder = N.ImageDecodingNetwork(4, [(3, 3, 2, 1), (1, 2, 1)], (2, 3), 2, preprocess_fc_layer_params=[5])
+    (first, second), (wide, last), z = parts(randomised(decoder)), parts(decoder, L.ConvTranspose2D), torch.randn(7, 4)
+    h = affine(second, affine(first, z).relu()).relu().view(7, 2, 2, 3)
+    h = F.conv_transpose2d(h, wide.weight, wide.bias, 2, 1).relu()
+    assert_close(decoder(z)[0], F.conv_transpose2d(h, last.weight, last.bias).tanh())
+
+
+def test_noisy_fc():
+    net, x = N.NoisyFC(4, 9, new_noise_prob=0, activation=torch.tanh), torch.randn(4000, 4)
+    assert_close((net.sigma.weight, net.sigma.bias), (torch.full((9, 4), 0.25), torch.full((9,), 0.5 / 3)))
+    y, (noise_in, noise_out) = randomised(net)(x)
+    weights = net.mean.weight + net.sigma.weight * noise_out.unsqueeze(2) * noise_in.unsqueeze(1)
+    assert_close(y, ((weights @ x.unsqueeze(2))[..., 0] + net.mean.bias + net.sigma.bias * noise_out).tanh())
+    assert (noise_out.pow(4).mean().item(), noise_out.mean().item()) == pytest.approx((1, 0), abs=0.03)
+    assert_close(net(x, (noise_in, noise_out)), (y, (noise_in, noise_out)))
+    assert_close(net.eval()(x, (noise_in, noise_out))[0], affine(net.mean, x).tanh())
+
+
+def test_noisy_fc_renews_the_noise_of_each_row_and_member_separately():
+    net, x = N.NoisyFC(4, 2, new_noise_prob=0.25).make_parallel(2), torch.ones(4000, 4)
+    _, old = net(x)
+    renewed_in, renewed_out = ((a != b).all(-1) for a, b in zip(old, net(x, old)[1], strict=True))
+    assert torch.equal(renewed_in, renewed_out)
+    assert (renewed_in.float().mean(), renewed_in.all(1).float().mean()) == pytest.approx((1 / 4, 1 / 16), abs=0.02)
+
+
+QUANTILES = {
+    "input_tensor_spec": (OBSERVATION, ACTION),
+    "tau_spec": OBSERVATION,
+    "obs_act_tau_joint_fc_layer_params": [4],
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "phrase"),
+    [
+        (lambda: N.QRNNNetwork(OBSERVATION, CHOICE, lstm_hidden_size=[4, 0]), "lstm_hidden_size must be"),
+        (lambda: N.ActorRNNNetwork(OBSERVATION, ACTION, actor_fc_layer_params=4), "actor_fc_layer_params must be"),
+        (lambda: N.CriticQuantileNetwork(**QUANTILES | {"tau_spec": TensorSpec(())}), "tau_spec must be"),
+        (lambda: N.CriticQuantileNetwork(**QUANTILES | {"obs_act_tau_joint_fc_layer_params": ()}), "at least one size"),
+        (lambda: N.CriticQuantileNetwork(**QUANTILES, tau_input_processors=torch.cos), "tau_input_processors must"),
+        (lambda: N.ImageEncodingNetwork(3, 8, []), "conv_layer_params must hold at least one"),
+        (lambda: N.ImageEncodingNetwork(3, (8, 8, 3), [(2, 3, 1)]), "input_size must be an integer or a pair"),
+        (lambda: N.ImageDecodingNetwork(3, (2, 3, 1), 4, 2), "each of transconv_layer_params"),
+        (lambda: N.EmbeddingPreprocessor(CHOICE, 4, fc_layer_params=[3]), "fc_layer_params .* continuous input"),
+        (lambda: N.NoisyFC(4, 2, new_noise_prob=2), "new_noise_prob must be"),
+    ],
+)
+def test_a_bad_argument_is_named(build, phrase):
+    with pytest.raises((TypeError, ValueError), match=phrase):
+        build()
