@@ -19,11 +19,16 @@ def clipped_exp(value: Tensor, clip_value_min: float = -20, clip_value_max: floa
     return value.clamp(clip_value_min, clip_value_max).exp()
 
 
-def as_activation(activation: Activation) -> Function:
+def as_activation(activation: Activation, argument: str = "activation") -> Function:
     """Keep a function that is known to be elementwise. Anything else becomes a module, so members stay apart."""
     if activation is None:
         return identity
-    return activation if activations.name_of(activation) or _is_clipped_exp(activation) else as_module(activation)
+    if activations.name_of(activation) or _is_clipped_exp(activation):
+        return activation
+    try:
+        return as_module(activation)
+    except TypeError as error:
+        raise TypeError(f"{argument}: {error}") from None
 
 
 def activate(activation: Function, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from alf_lite import nest
 from alf_lite.core.layer import Layer, unbound
 from alf_lite.errors import check_bool, check_int
 from alf_lite.layers import NestConcat, NestMultiply, OneHot
-from alf_lite.layers.activation import Activation
+from alf_lite.layers.activation import Activation, as_activation
 from alf_lite.layers.affine import Initializer
 from alf_lite.nest import Nest
 from alf_lite.networks.builder import FAN_IN_UNIFORM, SCALAR, Builder, NearZero, single_spec
@@ -126,7 +126,8 @@ class CriticQuantileNetwork(Pipeline):
             raise ValueError(f"tau_spec must be that of a vector of fractions, got {tau_spec}")
         width, last = check_int(f"each of {argument}", sizes[0]), options["last_kernel_initializer"] or NearZero()
         hidden = {"use_fc_bn": use_fc_bn, "use_fc_ln": use_fc_ln, "kernel_initializer": kernel_initializer}
-        pair = _joined(input_tensor_spec, {**options, **hidden, "activation": obs_act_activation})
+        activation = as_activation(obs_act_activation, "obs_act_activation")
+        pair = _joined(input_tensor_spec, {**options, **hidden, "activation": activation})
         pair.hidden("obs_act_joint_fc_layer_params", obs_act_joint_fc_layer_params)
         factor = {"activation": pair.activation(), "use_bn": use_fc_bn, "use_ln": use_fc_ln}
         pair.project(TensorSpec((1, width), torch.float32), kernel_initializer=NearZero(), **factor)
@@ -142,7 +143,7 @@ class CriticQuantileNetwork(Pipeline):
         # From here the specs describe one fraction, and the layers carry the axis of the fractions along.
         tau.spec = TensorSpec(tau.spec.shape[-1:], tau.spec.dtype)
         tau.hidden("tau_fc_layer_params", tau_fc_layer_params)
-        tau.fc(width, tau_activation, kernel_initializer=last, use_ln=use_fc_ln)
+        tau.fc(width, as_activation(tau_activation, "tau_activation"), kernel_initializer=last, use_ln=use_fc_ln)
         net.steps.append(unbound(Parallel)((pair.module(), tau.module()), net.spec))
         net.add(unbound(NestMultiply)(), tau.spec)
         net.hidden(argument, sizes).project(output_tensor_spec, kernel_initializer=last)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from alf_lite.errors import InputError, check_int
-from alf_lite.layers.activation import Activation
+from alf_lite.layers.activation import Activation, as_activation
 from alf_lite.nest import Nest
 from alf_lite.networks.builder import Builder, single_spec
 from alf_lite.networks.containers import Pipeline
@@ -118,7 +118,7 @@ class EmbeddingPreprocessor(Network):
         if spec.is_continuous:
             layers = {"conv_layer_params": conv_layer_params, "fc_layer_params": fc_layer_params}
             net = Builder(spec, {**layers, "activation": activation}).encode()
-            net.fc(size, last_activation)
+            net.fc(size, as_activation(last_activation, "last_activation"))
             self.embedding = net.module()
         elif not isinstance(spec, BoundedTensorSpec):
             raise TypeError(f"input_tensor_spec must be continuous or a BoundedTensorSpec of integers, got {spec!r}")
@@ -144,7 +144,11 @@ def _finish(net: Builder, options: FeatureOptions) -> list[nn.Module]:
     size, activation = options["last_layer_size"], options["last_activation"]
     if size is not None:
         initializer = options["last_kernel_initializer"] or net.initializer
-        net.fc(check_int("last_layer_size", size), activation, kernel_initializer=initializer)
+        net.fc(
+            check_int("last_layer_size", size),
+            as_activation(activation, "last_activation"),
+            kernel_initializer=initializer,
+        )
     elif activation is not None:
         raise ValueError("last_activation needs a last layer; pass last_layer_size too")
     if options["output_tensor_spec"] is not None:

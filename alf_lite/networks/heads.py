@@ -26,7 +26,7 @@ from alf_lite.core.layer import Layer, unbound
 from alf_lite.errors import check_bool, check_constructor
 from alf_lite.kernels.context import is_recording
 from alf_lite.layers import FC
-from alf_lite.layers.activation import Activation, activate, as_activation
+from alf_lite.layers.activation import Activation, Function, activate, as_activation
 from alf_lite.networks.distributions import OneHotCategorical, ScaledBeta, SquashedNormal, TruncatedNormal
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
@@ -55,7 +55,8 @@ class Spread(NamedTuple):
 
     source: FC | float
     """The FC, or the parameter's first value."""
-    transform: Activation
+    transform: Function
+    """A result of ``as_activation``."""
     minimum: float = 0.0
     maximum: float = math.inf
     inverse: bool = False
@@ -124,7 +125,7 @@ class Squash(_Bounded):
 
     def __init__(self, spec: TensorSpec, function: Activation) -> None:
         super().__init__(spec)
-        self.function = as_activation(function)
+        self.function = as_activation(function, "squashing_func")
 
     def _compute(self, x: Tensor) -> Tensor:
         return self._stretch(activate(self.function, x))
@@ -133,7 +134,7 @@ class Squash(_Bounded):
 class _LocationScale(_Bounded):
     def __init__(self, spec: TensorSpec, mean: FC, spread: Spread, needs_room: bool = False) -> None:
         super().__init__(spec, needs_room)
-        self.mean, self.std_transform = mean, as_activation(spread.transform)
+        self.mean, self.std_transform = mean, spread.transform
         self.min_std, self.max_std, self.inverse = spread[2:]
         self.first_std = None if isinstance(spread.source, FC) else spread.source
         self.std = spread.source if isinstance(spread.source, FC) else nn.Parameter(torch.empty(spec.shape))
@@ -170,7 +171,7 @@ class NormalPolicy(_LocationScale):
         bounds = spec if samples or on_mean else unbound(BoundedTensorSpec)(spec.shape)  # the latter go unused
         super().__init__(bounds, mean, spread)
         self.squash_mean, self.squash_samples, self.transform = on_mean, samples, transform
-        self.mean_transform = as_activation(squashing.mean_transform)
+        self.mean_transform = as_activation(squashing.mean_transform, "mean_transform")
 
     def _compute(self, x: Tensor) -> Distribution:
         mean, std = self._mean_and_std(x)
@@ -192,7 +193,7 @@ class TruncatedPolicy(_LocationScale):
         self, spec: TensorSpec, loc: FC, spread: Spread, function: Activation, kind: Callable[..., Distribution] | None
     ) -> None:
         super().__init__(spec, loc, spread, needs_room=True)
-        self.loc_transform = as_activation(function)
+        self.loc_transform = as_activation(function, "loc_transform")
         self.kind = check_constructor("dist_ctor", kind or TruncatedNormal)
 
     def _compute(self, x: Tensor) -> Distribution:

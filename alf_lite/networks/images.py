@@ -4,7 +4,7 @@ import torch
 
 from alf_lite.errors import check_bool, check_int
 from alf_lite.layers import Conv2D, ConvTranspose2D
-from alf_lite.layers.activation import Activation
+from alf_lite.layers.activation import Activation, as_activation
 from alf_lite.layers.affine import Initializer
 from alf_lite.layers.conv import Size2D, as_pair
 from alf_lite.networks.builder import Builder, conv_params, vector_spec
@@ -93,7 +93,7 @@ class ImageDecodingNetwork(Pipeline):
         net.project(start, activation=net.activation(), kernel_initializer=kernel_initializer)
         for params in hidden:
             net.convolve(ConvTranspose2D, params, net.activation())
-        net.convolve(ConvTranspose2D, last, output_activation)
+        net.convolve(ConvTranspose2D, last, as_activation(output_activation, "output_activation"))
         super().__init__(net.steps, features, name)
 
 

@@ -11,7 +11,7 @@ from torch.distributions import Distribution, Transform
 from alf_lite.core.layer import unbound
 from alf_lite.errors import check_bool, check_choice, check_constructor, check_float
 from alf_lite.layers import FC
-from alf_lite.layers.activation import Activation
+from alf_lite.layers.activation import Activation, as_activation
 from alf_lite.networks import heads
 from alf_lite.networks.builder import Builder, vector_spec
 from alf_lite.networks.containers import Pipeline
@@ -120,8 +120,8 @@ class NormalProjectionNetwork(Projection):
         learned = check_bool("state_dependent_std", state_dependent_std)
         mean, std = _mean_and_std(input_size, action_spec, activation, projection_output_init_gain, bias, learned)
         squashing = heads.Squashing(squash_mean, scale_distribution, mean_transform, dist_squashing_transform)
-        policy = heads.NormalPolicy(action_spec, mean, heads.Spread(std, std_transform), squashing)
-        super().__init__([policy], vector_spec(input_size), name)
+        spread = heads.Spread(std, as_activation(std_transform, "std_transform"))
+        super().__init__([heads.NormalPolicy(action_spec, mean, spread, squashing)], vector_spec(input_size), name)
 
 
 class StableNormalProjectionNetwork(Projection):
@@ -202,7 +202,7 @@ class TruncatedProjectionNetwork(Projection):
         bias = check_float("scale_bias_initializer_value", scale_bias_initializer_value)
         learned = check_bool("state_dependent_scale", state_dependent_scale)
         loc, scale = _mean_and_std(input_size, action_spec, activation, projection_output_init_gain, bias, learned)
-        spread = heads.Spread(scale, scale_transform, low, high)
+        spread = heads.Spread(scale, as_activation(scale_transform, "scale_transform"), low, high)
         policy = heads.TruncatedPolicy(action_spec, loc, spread, loc_transform, dist_ctor)
         super().__init__([policy], vector_spec(input_size), name)
 

@@ -255,6 +255,8 @@ FLAT = BoundedTensorSpec((2,), minimum=0, maximum=[1, 0])
             {"dist_squashing_transform": D.ExpTransform(), "scale_distribution": True},
             "dist_squashing_transform must be",
         ),
+        (N.NormalProjectionNetwork, ACTION, {"std_transform": "exp"}, "std_transform: expected a module or a function"),
+        (N.TruncatedProjectionNetwork, ACTION, {"loc_transform": nn.Tanh}, "loc_transform: expected a module"),
         (N.StableNormalProjectionNetwork, ACTION, {"max_std": 1}, "init_std must lie strictly between"),
         (N.StableNormalProjectionNetwork, ACTION, {"inverse_std_transform": "relu"}, "inverse_std_transform must be"),
         (N.TruncatedProjectionNetwork, ACTION, {"min_scale": 2, "max_scale": 1}, "max_scale must be"),

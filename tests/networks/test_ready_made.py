@@ -108,6 +108,16 @@ def test_q_and_value_networks():
     assert_close((q(x)[0], value(x)[0]), (affine(q[0], x), affine(value[0], x)[:, 0]))
 
 
+@pytest.mark.parametrize(
+    "network", [lambda: N.QNetwork(TensorSpec((400,)), CHOICE), lambda: N.ValueNetwork(TensorSpec((400,)))]
+)
+def test_the_prior_of_a_network_that_starts_near_zero_is_not_flat(network):
+    ensemble = N.WithPrior(network()).make_parallel(5)
+    for each in (ensemble, ensemble.copy()):
+        assert each.prior[0].weight.std().item() == pytest.approx(400**-0.5, rel=0.1)
+        assert each.network[0].weight.abs().max() <= 0.03
+
+
 def test_actor():
     net = randomised(N.ActorNetwork(OBSERVATION, {"arm": ACTION, "grip": BoundedTensorSpec(())}))
     (arm, grip), x = parts(net), torch.randn(7, 4)
