@@ -50,8 +50,6 @@ def conv(
     options = _options(x, weight, bias, **settings) if function is torch.conv2d and groups == 1 else None
     if options is None:
         return _portable(function, x, weight, bias, groups, relu, **settings)
-    if is_shared(x):  # the kernel wants the channels innermost, and would move them again for each member
-        x = channels_last(x[:, 0]).unsqueeze(1).expand_as(x)
     fused = relu and is_eager()
     y = routine.run("conv", f"{options} {int(fused)}", [x, weight, bias])[0]
     return y.relu() if relu and not fused else y

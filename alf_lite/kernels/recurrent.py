@@ -4,6 +4,7 @@ States have torch's form, so callers pass them straight through: ``(h, c)`` for 
 for zeros. Weights come in torch's order: ``w_ih, w_hh`` and, if there are biases, ``b_ih, b_hh``.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
@@ -17,11 +18,10 @@ from alf_lite.kernels import routine
 from alf_lite.kernels.context import is_eager, is_tunable, with_contiguous_grad
 from alf_lite.kernels.cpu import recurrent as compiled
 from alf_lite.kernels.cpu.loading import ready
-from alf_lite.kernels.linear import linear
 from alf_lite.kernels.shapes import check_weight
 
-# The compiled form first rearranges the weights, which a single step repays from this many rows.
-MIN_ROWS = 1
+# The compiled form first rearranges the weights, which pays from this many rows, counted over all the steps.
+MIN_ROWS = 8
 
 Kind: TypeAlias = Literal["lstm", "gru"]
 State: TypeAlias = Tensor | tuple[Tensor, ...]
@@ -34,7 +34,7 @@ def cell(kind: Kind, x: Tensor, state: State | None, *weights: Tensor | None) ->
         raise InputError(f"expected input [B, n, features], got {list(x.shape)}")
     checked = _checked(kind, x, weights)
     parts = _parts(kind, state, x, (*x.shape[:2], checked[1].shape[2]))
-    if x.shape[0] >= MIN_ROWS and _is_compiled(x, parts, checked):
+    if _is_compiled(x, parts, checked):
         return _joined(routine.run("recurrent", kind, [x.unsqueeze(0), None, *checked, *parts])[1:])
     return _joined(_steps(kind, x.unsqueeze(0), parts, checked, None)[1])
 
@@ -141,8 +141,9 @@ def _sequence(
 
 
 def _is_compiled(x: Tensor, state: Sequence[Tensor], weights: Weights) -> bool:
-    tensors = [x, *state, *[weight for weight in weights if weight is not None]]
-    return is_tunable(*tensors) and x.numel() > 0 and state[0].numel() > 0 and ready(compiled.KERNELS)
+    if not is_tunable(x, *state, *[weight for weight in weights if weight is not None]):
+        return False
+    return math.prod(x.shape[:-2]) >= MIN_ROWS and x.numel() > 0 and state[0].numel() > 0 and ready(compiled.KERNELS)
 
 
 def _portable(kind: str, inputs: routine.Tensors) -> list[Tensor]:
@@ -158,25 +159,33 @@ def _steps(
     w_ih, w_hh, b_ih, b_hh = weights
     if kind == "lstm" and x.shape[0] > 1 and b_ih is not None and b_hh is not None:
         b_ih, b_hh = b_ih + b_hh, None
-    projected = linear(x.flatten(0, 1), w_ih, b_ih).unflatten(0, x.shape[:2]).transpose(1, 2)
+    projected = _affine(x.permute(2, 0, 1, 3).flatten(1, 2), *_operands(w_ih, b_ih))
+    projected = projected.unflatten(1, x.shape[:2]).transpose(0, 1)
     state = [part.transpose(0, 1) for part in state]
-    w_hh, fused = with_contiguous_grad(w_hh), _fused_cell(kind, projected)
+    (w_hh, b_hh), fused = _operands(w_hh, b_hh), _fused_cell(kind, projected)
     if projected.dtype != w_ih.dtype:  # autocast, which would cast a view of the weights again at each step
         w_hh, b_hh = w_hh.to(projected.dtype), None if b_hh is None else b_hh.to(projected.dtype)
         if fused or not x.is_cpu:  # torch's cells keep a float32 state on the CPU alone
             state = [part.to(projected.dtype) for part in state]
     if fused:
         projected = projected.flatten(1, 2).contiguous()
-    advance = fused or (_lstm if kind == "lstm" else _gru)
-    w_hh, b_hh, outputs = w_hh.mT, None if b_hh is None else b_hh.unsqueeze(1), []
+    advance, outputs = fused or (_lstm if kind == "lstm" else _gru), []
     if reset is not None:
         masks, zero = reset.unsqueeze(2).unbind(0), state[0].new_zeros(())
     for t, now in enumerate(projected.unbind(0)):
         if reset is not None:
             state = [torch.where(masks[t], zero, part) for part in state]
-        state = advance(now, torch.bmm(state[0], w_hh) if b_hh is None else torch.baddbmm(b_hh, state[0], w_hh), state)
+        state = advance(now, _affine(state[0], w_hh, b_hh), state)
         outputs.append(state[0])
     return outputs, [part.transpose(0, 1) for part in state]
+
+
+def _operands(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return with_contiguous_grad(weight).mT, None if bias is None else bias.unsqueeze(1)
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(x, weight) if bias is None else torch.baddbmm(bias, x, weight)
 
 
 def _lstm(projected: Tensor, recurrent: Tensor, state: Sequence[Tensor]) -> list[Tensor]:

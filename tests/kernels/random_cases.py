@@ -45,8 +45,11 @@ class Memory:
     @contextlib.contextmanager
     def in_use(self):
         real, threads = launch.launch, torch.get_num_threads()
-        with mock.patch.multiple(
-            launch, empty=self.empty, MIN_WORK=1, launch=lambda *a: self.launched.append(a[:3]) or real(*a)
+        with (
+            mock.patch.multiple(
+                launch, empty=self.empty, MIN_WORK=1, launch=lambda *a: self.launched.append(a[:3]) or real(*a)
+            ),
+            mock.patch.object(recurrent, "MIN_ROWS", 1),
         ):
             try:
                 yield

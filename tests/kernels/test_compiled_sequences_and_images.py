@@ -68,7 +68,11 @@ def test_every_thread_has_work(name, n):
     with memory.in_use():
         torch.set_num_threads(16)
         ensemble.unroll(torch.randn(shape))[0].sum().backward()
-    assert [call[1:] for call in memory.launched] == [("forward", 16), ("backward", 16), ("gather", 16)]
+    assert [call[1:] for call in memory.launched if call[1] != "cut"] == [
+        ("forward", 16),
+        ("backward", 16),
+        ("gather", 16),
+    ]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -6,7 +6,8 @@ a few images stay in the cache, and are cut again for the backward pass.
 
 from alf_lite.kernels.cpu.conv import Call
 from alf_lite.kernels.cpu.loading import LANES
-from alf_lite.kernels.cpu.product import ADD, PADDED, RELU, SET, copy, product
+from alf_lite.kernels.cpu.panels import multiply, pack
+from alf_lite.kernels.cpu.product import ADD, RELU, SET, copy, product
 from alf_lite.kernels.cpu.sums import clear, gathered, share
 from alf_lite.kernels.cpu.vector import get, inline, jit, lanes_below, load, put, reader, store, task, where
 
@@ -15,12 +16,10 @@ _read = reader(Call)
 
 @inline
 def _prepare(c: Call, worker: int) -> tuple[int, int, int, int]:
-    """Places for a padded image, the first patch, the outputs by pixel, and the rest; with their zeros and ones."""
+    """Places for a padded image, the first patch, the outputs by pixel, and the rest."""
     image, rows = c.scratch + worker * c.each, c.images * c.out_height * c.out_width
     patches = image + c.image + LANES
     clear(image, c.image + rows * (c.stride + c.lanes) + LANES)
-    for row in range(rows):
-        put(patches + row * c.stride - 1, 1)
     return image, patches, patches + rows * c.stride, patches + rows * (c.stride + c.lanes)
 
 
@@ -38,12 +37,19 @@ def _cut(c: Call, member: int, row: int, image: int, patches: int) -> None:
             copy(c.width, c.channels, x + u * c.x_down, c.x_across, c.x_channel, inside + u * line, c.channels)
     run, step = c.kernel_width * c.channels, c.across * c.channels
     for u in range(c.out_height):
-        for k in range(c.kernel_height):
-            for j in range(0, run, LANES):  # what overruns a run is overwritten by the next, or lands before the 1
-                source, target = image + (u * c.down + k) * line + j, patches + k * run + j
-                for v in range(c.out_width):
-                    store(target + v * c.stride, load(source + v * step))
-        patches += c.out_width * c.stride
+        for v in range(c.out_width):
+            source, target = image + u * c.down * line + v * step, patches
+            for _ in range(c.kernel_height):
+                j = 0
+                while True:  # what overruns a run is overwritten by the next, or lands between the patches
+                    store(target + j, load(source + j))
+                    store(target + j + LANES, load(source + j + LANES))
+                    j += 2 * LANES
+                    if j >= run:
+                        break
+                source, target = source + line, target + run
+            put(patches - 1, 1)
+            patches += c.stride
 
 
 @jit
@@ -68,14 +74,29 @@ def _paste(c: Call, patches: int, image: int, out: int) -> None:
 
 
 @jit
-def _arrange(c: Call, member: int, out: int, out_filter: int, out_place: int) -> None:
-    """Write a member's weights in the order of a patch, with the given strides."""
+def _arrange(c: Call, member: int, out: int) -> None:
+    """Write a member's filters, each in the order of a patch."""
     taps = c.kernel_height * c.kernel_width
     for f in range(c.filters):
-        for channel in range(c.channels):
-            source = c.weight + (member * c.filters + f) * c.size + channel * taps
-            for tap in range(taps):
-                put(out + f * out_filter + (tap * c.channels + channel) * out_place, get(source + tap))
+        copy(taps, c.channels, c.weight + (member * c.filters + f) * c.size, 1, taps, out + f * c.size, c.channels)
+
+
+@task
+def cut(worker: int, workers: int, arguments: int) -> None:
+    """Write the patches of all the images, where the members share them."""
+    c = _read(arguments, 0)
+    (start, stop), image = share(c.batch, worker, workers), _prepare(c, worker)[0]
+    for row in range(start, stop):
+        _cut(c, 0, row, image, c.patches + row * c.out_height * c.out_width * c.stride)
+
+
+@inline
+def _patches(c: Call, member: int, first: int, count: int, image: int, space: int) -> int:
+    """Where the 1 of the first patch of these images lies, once they are cut."""
+    size = c.out_height * c.out_width * c.stride
+    for i in range(0 if c.patches else count):
+        _cut(c, member, first + i, image, space + i * size)
+    return (c.patches + first * size if c.patches else space) - 1
 
 
 @task
@@ -83,20 +104,18 @@ def forward(worker: int, workers: int, arguments: int) -> None:
     c = _read(arguments, 0)
     start, stop = share(c.n * c.batch, worker, workers)
     image, patches, outputs, matrix = _prepare(c, worker)
-    pixels, before, mode = c.out_height * c.out_width, -1, RELU if c.relu else SET
-    clear(matrix, (c.size + 1) * c.lanes)
+    pixels, height, before, mode = c.out_height * c.out_width, c.size + 1, -1, RELU if c.relu else SET
+    filters = matrix + height * c.lanes
     while start < stop:
         member, first = divmod(start, c.batch)
         count = min(c.batch - first, stop - start, c.images)
         if member != before:
-            _arrange(c, member, matrix + c.lanes, 1, c.lanes)
-            if c.bias:
-                copy(1, c.filters, c.bias + member * c.filters, 0, 1, matrix, 0)
-        for i in range(count):
-            _cut(c, member, first + i, image, patches + i * pixels * c.stride)
-        product(
-            count * pixels, c.size + 1, c.lanes, patches - 1, c.stride, 1, matrix, c.lanes, 1, outputs, c.lanes, 0, mode
-        )
+            clear(filters, c.filters)
+            pack(1, c.filters, c.bias + member * c.filters if c.bias else filters, 0, 1, matrix, 0, height)
+            _arrange(c, member, filters)
+            pack(c.size, c.filters, filters, 1, c.size, matrix, 1, height)
+        own = _patches(c, member, first, count, image, patches)
+        multiply(count * pixels, height, c.lanes, own, c.stride, matrix, 0, height, outputs, c.lanes, mode)
         for i in range(count):
             y = c.y + (start + i) * c.filters * pixels
             copy(c.filters, pixels, outputs + i * pixels * c.lanes, 1, c.lanes, y, pixels)
@@ -118,8 +137,7 @@ def backward(worker: int, workers: int, arguments: int) -> None:
     start, stop = share(c.n * c.batch, worker, workers)
     image, patches, grads, image_grad = _prepare(c, worker)
     pixels, before, matrix = c.out_height * c.out_width, -1, image_grad + c.image
-    masked, size, columns = matrix + c.filters * c.stride, c.filters * pixels, c.stride - LANES
-    clear(matrix, c.filters * c.stride)
+    spare, size, columns = matrix + c.filters * c.stride, c.filters * pixels, c.stride - 2 * LANES
     while start < stop:
         member, first = divmod(start, c.batch)
         count = min(c.batch - first, stop - start, c.images)
@@ -127,17 +145,17 @@ def backward(worker: int, workers: int, arguments: int) -> None:
         for i in range(count):
             source = c.y_grad + (start + i) * size
             if c.relu:
-                _through_relu(c.y + (start + i) * size, source, size, masked)
-            copy(pixels, c.filters, masked if c.relu else source, 1, pixels, grads + i * pixels * c.lanes, c.lanes)
+                _through_relu(c.y + (start + i) * size, source, size, spare)
+            copy(pixels, c.filters, spare if c.relu else source, 1, pixels, grads + i * pixels * c.lanes, c.lanes)
         if c.slots:
-            for i in range(count):
-                _cut(c, member, first + i, image, patches + i * pixels * c.stride)
+            own = _patches(c, member, first, count, image, patches)
             slot, mode = c.slots + (member + worker) * (c.size + 1) * c.lanes, ADD if member == before else SET
-            product(c.size + 1, rows, c.lanes, patches - 1, 1, c.stride, grads, c.lanes, 1, slot, c.lanes, 0, mode)
+            product(c.size + 1, rows, c.lanes, own, 1, c.stride, grads, c.lanes, 1, slot, c.lanes, 0, mode)
         if c.x_grad:
             if member != before:
-                _arrange(c, member, matrix, c.stride, 1)
-            product(rows, c.filters, columns, grads, c.lanes, 1, matrix, c.stride, 1, patches, c.stride, 0, PADDED)
+                _arrange(c, member, spare)
+                pack(c.filters, c.size, spare, c.size, 1, matrix, 0, c.filters)
+            multiply(rows, c.filters, columns, grads, c.lanes, matrix, 0, c.filters, patches, c.stride, SET)
             for i in range(count):
                 out = c.x_grad + (start + i) * c.channels * c.height * c.width
                 _paste(c, patches + i * pixels * c.stride, image_grad, out)

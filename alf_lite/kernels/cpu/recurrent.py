@@ -91,7 +91,7 @@ def backward(
     x, learning = inputs[0], any(wanted[2:6])
     state = [_by_member(*grad.shape).copy_(grad) for grad in grads[1:]]
     size, width = x.shape[3], padded(state[0].shape[2])
-    each = 3 * TILE * width + DEPTH * (padded(size + 1) + 5 * width + 2 * LANES)
+    each = (4 * width + 3 * TILE) * width + DEPTH * (padded(size + 1) + 5 * width + 2 * LANES)
     x_grad = _by_member(*x.shape) if wanted[0] else None
     sums = [launch.empty(*t.shape) if want else None for t, want in zip(inputs[2:6], wanted[2:6], strict=True)]
     tasks = ["backward", "gather"] if learning else ["backward"]

@@ -9,7 +9,8 @@ first reads only ``[x, 1]``, and the last only ``[1, h]``.
 
 from alf_lite.kernels.cpu.loading import LANES
 from alf_lite.kernels.cpu.maths import sigmoid, tanh
-from alf_lite.kernels.cpu.product import ADD, PADDED, SET, copy, product
+from alf_lite.kernels.cpu.panels import multiply, pack
+from alf_lite.kernels.cpu.product import ADD, SET, copy, product
 from alf_lite.kernels.cpu.recurrent import DEPTH, TILE, Call
 from alf_lite.kernels.cpu.sums import clear, gathered, share, tile
 from alf_lite.kernels.cpu.vector import get, inline, jit, load, put, reader, store, task
@@ -44,18 +45,17 @@ def _strides(c: Call) -> tuple[int, int, int]:
 def _join(c: Call, member: int, matrices: int) -> None:
     """Write each gate's matrix, ``[inputs + 1 + hidden, width]``."""
     height = c.inputs + 1 + c.hidden
-    for row in range(1, 4 * height + 1 if c.hidden < c.width else 0):
-        store(matrices + row * c.width - LANES, 0)
+    bias = matrices + 4 * height * c.width
     for gate in range(4):
-        of_x, of_h = _sources(c, member, gate)
-        bias = matrices + (gate * height + c.inputs) * c.width
-        if of_x >= 0:
-            copy(c.inputs, c.hidden, c.w_ih + of_x * c.inputs, 1, c.inputs, bias - c.inputs * c.width, c.width)
-        if of_h >= 0:
-            copy(c.hidden, c.hidden, c.w_hh + of_h * c.hidden, 1, c.hidden, bias + c.width, c.width)
+        (of_x, of_h), out = _sources(c, member, gate), matrices + gate * height * c.width
         for j in range(c.hidden):
             first = get(c.b_ih + of_x + j) if c.b_ih and of_x >= 0 else 0.0
             put(bias + j, first + (get(c.b_hh + of_h + j) if c.b_hh and of_h >= 0 else 0.0))
+        pack(1, c.hidden, bias, 0, 1, out, c.inputs, height)
+        if of_x >= 0:
+            pack(c.inputs, c.hidden, c.w_ih + of_x * c.inputs, 1, c.inputs, out, 0, height)
+        if of_h >= 0:
+            pack(c.hidden, c.hidden, c.w_hh + of_h * c.hidden, 1, c.hidden, out, c.inputs + 1, height)
 
 
 @jit
@@ -106,8 +106,8 @@ def _gru_row(c: Call, gates: int, h: int, kept: int) -> None:
 @jit
 def _forward_tile(c: Call, member: int, first: int, rows: int, matrices: int) -> None:
     stride, gate_stride, before = _strides(c)
-    size = (c.inputs + 1 + c.hidden) * c.width
-    gates = matrices + 4 * size
+    height = c.inputs + 1 + c.hidden
+    gates = matrices + 4 * height * c.width
     cell = gates + TILE * gate_stride
     joined = cell + TILE * c.width + before
     h, state = joined + c.inputs + 1, (member * c.batch + first) * c.hidden
@@ -132,8 +132,8 @@ def _forward_tile(c: Call, member: int, first: int, rows: int, matrices: int) ->
         _reset(c, t, first, rows, cell, c.width)
         for gate in range(4):
             k, count = _span(c, gate)
-            matrix, out = matrices + gate * size + k * c.width, gates + gate * c.width
-            product(rows, count, c.width, joined + k, stride, 1, matrix, c.width, 1, out, gate_stride, 0, SET)
+            matrix, out = matrices + gate * height * c.width, gates + gate * c.width
+            multiply(rows, count, c.width, joined + k, stride, matrix, k, height, out, gate_stride, SET)
         for row in range(rows):
             kept = ((member * c.steps + t) * c.batch + first + row) * c.width
             if c.lstm:
@@ -188,27 +188,21 @@ def _row_back(c: Call, kept: int, d_y: int, d_h: int, d_c: int, out: int) -> Non
 
 
 @jit
-def _through_weights(c: Call, member: int, rows: int, gates: int, d_h: int, d_x: int) -> None:
+def _through_weights(c: Call, member: int, rows: int, gates: int, w_hh: int, d_h: int, d_x: int) -> None:
     """From the gates' gradients, add to that of the state, and write that of the input if ``d_x`` is not 0."""
-    _, stride, _ = _strides(c)
-    size, hidden, whole = c.inputs, c.hidden, c.hidden == c.width  # with no padding, the gates are one matrix
-    for gate in range(4):
-        of_x, of_h = _sources(c, member, gate)
-        own = gates + gate * c.width
-        if of_h >= 0 and (gate == 1 - c.lstm or not whole):
-            depth = (4 - gate) * hidden if whole else hidden
-            product(
-                rows, depth, hidden, own, stride, 1, c.w_hh + of_h * hidden, hidden, 1, d_h, c.width, 0, ADD | PADDED
-            )
-        if of_x >= 0 and d_x:
-            product(
-                rows, hidden, size, own, stride, 1, c.w_ih + of_x * size, size, 1, d_x, size, 0, ADD if gate else SET
-            )
+    (_, stride, _), size, hidden, height = _strides(c), c.inputs, c.hidden, (3 + c.lstm) * c.hidden
+    depth = height if hidden == c.width else hidden  # with no padding between them, the gates are one matrix
+    for i in range(height // depth):
+        own = gates + (i + 1 - c.lstm) * c.width
+        multiply(rows, depth, c.width, own, stride, w_hh, i * hidden, height, d_h, c.width, ADD)
+    for gate in range(3 + c.lstm if d_x else 0):
+        own, w_ih = gates + gate * c.width, c.w_ih + _sources(c, member, gate)[0] * size
+        product(rows, hidden, size, own, stride, 1, w_ih, size, 1, d_x, size, 0, ADD if gate else SET)
 
 
 @jit
-def _backward_tile(c: Call, member: int, first: int, rows: int, scratch: int, slot: int, mode: int) -> None:
-    stride, gate_stride, _ = _strides(c)
+def _backward_tile(c: Call, member: int, first: int, rows: int, w_hh: int, slot: int, mode: int) -> None:
+    (stride, gate_stride, _), scratch = _strides(c), w_hh + 4 * c.hidden * c.width
     d_y, d_h, d_c = scratch, scratch + TILE * c.width, scratch + 2 * TILE * c.width
     gates = scratch + 3 * TILE * c.width
     joined, state, held = gates + DEPTH * gate_stride, (member * c.batch + first) * c.hidden, 0
@@ -230,7 +224,7 @@ def _backward_tile(c: Call, member: int, first: int, rows: int, scratch: int, sl
         for row in range(rows):
             at = row * c.width
             _row_back(c, here * c.width + at, d_y + at, d_h + at, d_c + at, now + row * gate_stride)
-        _through_weights(c, member, rows, now, d_h, c.x_grad and c.x_grad + here * c.inputs)
+        _through_weights(c, member, rows, now, w_hh, d_h, c.x_grad and c.x_grad + here * c.inputs)
         _reset(c, t, first, rows, d_h, c.width)
         _reset(c, t, first, rows, d_c, c.width)
         if not slot:
@@ -258,10 +252,13 @@ def backward(worker: int, workers: int, arguments: int) -> None:
     c = _read(arguments, 0)
     start, stop = share(c.n * c.batch, worker, workers)
     size, before = 4 * (c.inputs + 1 + c.hidden) * c.width, -1
+    scratch, height = c.scratch + worker * c.each, (3 + c.lstm) * c.hidden
     while start < stop:
         member, first = divmod(start, c.batch)
         rows, slot = tile(min(c.batch - first, stop - start), TILE), c.slots and c.slots + (member + worker) * size
-        _backward_tile(c, member, first, rows, c.scratch + worker * c.each, slot, ADD if member == before else SET)
+        if member != before:
+            pack(height, c.hidden, c.w_hh + member * height * c.hidden, c.hidden, 1, scratch, 0, height)
+        _backward_tile(c, member, first, rows, scratch, slot, ADD if member == before else SET)
         start, before = start + rows, member
 
 
