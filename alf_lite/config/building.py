@@ -3,20 +3,19 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
 
-import gin
+from torch import nn
 
 from alf_lite.config import internals
 from alf_lite.config.internals import MACRO, Call, Key
 from alf_lite.config.messages import plain_message, suggestion
-from alf_lite.config.reading import LOADED, Bindings, ConfigError, Files, Origins, read, references
+from alf_lite.config.reading import Bindings, ConfigError, Files, Origins, loaded, read, references
 from alf_lite.config.registration import ensemble
 
 _ROOT = Call("", "alf_lite.ensemble")
 
 
-def from_config(files: Files, bindings: Bindings = ()) -> Any:
+def from_config(files: Files, bindings: Bindings = ()) -> nn.Module:
     """Build the ensemble that gin files describe by ``ensemble.network`` and ``ensemble.n``.
 
     Bindings made earlier have no effect on it, and gin's state is left as it was. A binding that nothing
@@ -38,22 +37,17 @@ def refuse_unused_bindings() -> None:
 
     Call it once your script has built everything that it configures. ``from_config`` does this by itself.
     """
-    _refuse_unused({key: LOADED[key] for key in internals.bound_keys() if key in LOADED})
+    _refuse_unused(loaded())
 
 
 @contextlib.contextmanager
-def built(files: Files, bindings: Bindings) -> Iterator[Any]:
+def built(files: Files, bindings: Bindings) -> Iterator[nn.Module]:
     """``from_config`` as a context, inside which gin's state is that of the files alone."""
-    restore = internals.snapshot()
-    try:
-        gin.clear_config()
-        with gin.config_scope(None):
-            yield _build(read(files, bindings))
-    finally:
-        restore()
+    with internals.replaced({}):
+        yield _build(read(files, bindings, {}))
 
 
-def _build(origins: Origins) -> Any:
+def _build(origins: Origins) -> nn.Module:
     for key in (Key(_ROOT, "network"), Key(_ROOT, "n")):
         if key not in origins:
             raise ConfigError(f"nothing binds {key}; write ensemble.network = @CriticNetwork() and ensemble.n = 10")

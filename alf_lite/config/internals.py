@@ -4,13 +4,15 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import gin
 from gin import config as core
 from gin import config_parser
 
 MACRO = "gin.macro"
+Table: TypeAlias = dict[tuple[str, str], dict[str, object]]
+"""For each scope and configurable, the values of its parameters."""
 
 
 class Call(NamedTuple):
@@ -44,6 +46,11 @@ class Parser(config_parser.ConfigParser):
         if negated and not found:
             self._raise_syntax_error("gin has no arithmetic, so a minus sign must be followed by a number")
         return found, value
+
+
+def bindings() -> Table:
+    """A copy of all the bindings, with their references not yet evaluated."""
+    return {call: dict(values) for call, values in core._CONFIG.items()}
 
 
 def is_configured() -> bool:
@@ -137,3 +144,16 @@ def snapshot() -> Callable[[], None]:
         core._set_config_is_locked(locked)
 
     return restore
+
+
+@contextlib.contextmanager
+def replaced(table: Table) -> Iterator[None]:
+    """A context in which gin has only these bindings and no scope. Afterwards its state is as it was."""
+    restore = snapshot()
+    try:
+        gin.clear_config()
+        core._CONFIG.update(table)
+        with gin.config_scope(None):
+            yield
+    finally:
+        restore()

@@ -1,7 +1,6 @@
 """Reads gin files, and says in which file and on which line something is wrong."""
 
 import contextlib
-import inspect
 import io
 import os
 import re
@@ -17,14 +16,14 @@ from alf_lite.config import internals
 from alf_lite.config.freezing import Reference
 from alf_lite.config.internals import MACRO, Call, Key
 from alf_lite.config.messages import plain_message, suggestion, syntax_problem
+from alf_lite.config.parameters import annotations, mismatch
 
 Files: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 Bindings: TypeAlias = str | Iterable[str] | None
 Origins: TypeAlias = dict[Key, str]
 """For each binding, the ``file:line`` that set it last."""
 
-LOADED: Origins = {}
-"""The origins of what ``load_config`` has bound."""
+_LOADED: Origins = {}
 MAX_BYTES = 10_000_000
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -53,15 +52,19 @@ def load_config(files: Files, bindings: Bindings = ()) -> None:
     """
     restore = internals.snapshot()
     try:
-        LOADED.update(read(files, bindings))
+        _LOADED.update(read(files, bindings, loaded()))
     except BaseException:
         restore()
         raise
 
 
-def read(files: Files, bindings: Bindings) -> Origins:
-    """Bind what the files and bindings say, and check that each macro in them has a value."""
-    origins: Origins = {}
+def loaded() -> Origins:
+    """The origins of what ``load_config`` has bound and is still bound."""
+    return {key: _LOADED[key] for key in internals.bound_keys() if key in _LOADED}
+
+
+def read(files: Files, bindings: Bindings, origins: Origins) -> Origins:
+    """Bind what the files and bindings say, add it to ``origins``, and check the macros and types in all of that."""
     for name in [files] if isinstance(files, (str, os.PathLike)) else files or ():
         _read_file(_find(name, []), origins, ())
     for binding in [bindings] if isinstance(bindings, str) else bindings or ():
@@ -69,6 +72,7 @@ def read(files: Files, bindings: Bindings) -> Origins:
             raise TypeError(f"each binding must be a string such as 'ensemble.n = 3', got {binding!r}")
         _read_text(binding, None, origins, ())
     _check_macros(origins)
+    _check_types(origins)
     return origins
 
 
@@ -177,25 +181,20 @@ def _bind(statement: Any) -> Key:
     else:
         found = _configurable(name)
         key = Key(Call(scope, found.selector), parameter)
-        known = _parameters(found)
-        if known is not None and parameter not in known:
+        known = [name for name in found.allowlist or annotations(found.wrapped) if name != "self"]
+        if parameter not in known and "**" not in known:
             advice = suggestion(parameter, known) or f"; it has {', '.join(known) or 'none'}"
             raise ConfigError(f"{name} has no parameter {parameter}{advice}")
     gin.bind_parameter((key.call.scope, name, key.parameter), value)
     return key
 
 
-def _parameters(configurable: Any) -> list[str] | None:
-    """The names that can be bound, or None if any can."""
-    if configurable.allowlist:
-        return [name for name in configurable.allowlist if name != "self"]
-    try:
-        parameters = inspect.signature(configurable.wrapped).parameters.values()
-    except ValueError:  # a function written in C
-        return None
-    if any(p.kind is p.VAR_KEYWORD for p in parameters):
-        return None
-    return [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL]
+def _check_types(origins: Origins) -> None:
+    for key, where in origins.items():
+        if key.call.selector.startswith(("alf_lite.", "torch.")):
+            annotation = annotations(internals.look_up(key.call.selector).wrapped).get(key.parameter, Any)
+            if problem := mismatch(internals.value_of(key), annotation):
+                raise ConfigError(f"{where}: {key} takes {problem}")
 
 
 def _check_macros(origins: Origins) -> None:

@@ -12,35 +12,34 @@ from torch import nn
 
 from alf_lite import initializers, layers, networks, optim, specs
 from alf_lite.config import internals
+from alf_lite.config.constructors import Configured
 from alf_lite.config.freezing import freeze, freezing
+from alf_lite.config.parameters import annotations
+from alf_lite.core.constructors import BINDERS, construct, is_constructor
 from alf_lite.core.ensembles import make_parallel
+from alf_lite.core.initialisation import Init
 from alf_lite.core.layer import as_module
 
 _ACTIVATIONS = """relu relu6 leaky_relu elu selu celu gelu silu mish glu tanh sigmoid softplus softsign hardtanh
     hardswish hardsigmoid logsigmoid softmax log_softmax normalize abs exp log log1p neg sqrt square sin cos clamp"""
 _INITIALIZERS = """constant_ zeros_ ones_ eye_ uniform_ normal_ trunc_normal_ orthogonal_ xavier_uniform_ xavier_normal_
     kaiming_uniform_ kaiming_normal_"""
-# Functions written in C have no signature against which a binding could be checked.
-_C_KEYWORDS = {
-    "celu": ["alpha"],
-    "clamp": ["min", "max"],
-    "elu": ["alpha"],
-    "gelu": ["approximate"],
-    "hardtanh": ["min_val", "max_val"],
-    "leaky_relu": ["negative_slope"],
-    "log_softmax": ["dim"],
-    "softmax": ["dim"],
-    "softplus": ["beta", "threshold"],
-}
 _TORCH_LAYERS = """Linear Embedding Flatten Unflatten Identity Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d
     BatchNorm1d BatchNorm2d LayerNorm RMSNorm GroupNorm Dropout Dropout1d Dropout2d MaxPool1d MaxPool2d AvgPool1d
     AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d Upsample LSTM GRU LSTMCell GRUCell ReLU ReLU6 LeakyReLU PReLU ELU SELU
     CELU GELU SiLU Mish GLU Tanh Sigmoid Softplus Softsign Hardtanh Hardswish Softmax LogSoftmax"""
 
 
-def _ensemble(network: Any = gin.REQUIRED, n: int = gin.REQUIRED) -> Any:
+def _ensemble(network: object = gin.REQUIRED, n: int = gin.REQUIRED, seeds: Sequence[int] | None = None) -> nn.Module:
     """The ensemble that the bindings ``ensemble.network`` and ``ensemble.n`` describe, after ``load_config``."""
-    return make_parallel(freeze(network), n)
+    return _make_parallel(network, n, seeds=seeds)
+
+
+def _make_parallel(module: Any, n: int, init: Init | None = None, seeds: Sequence[int] | None = None) -> nn.Module:
+    # A constructor is not frozen, so that the references among its bindings are built anew for each member.
+    frozen = freeze(module)
+    source = functools.partial(construct, module) if is_constructor(frozen) and frozen is not module else frozen
+    return make_parallel(source, n, freeze(init), seeds=seeds)
 
 
 def _torch_sequential(steps: Sequence[Any]) -> nn.Sequential:
@@ -53,9 +52,7 @@ def _configure_in_place(cls: Any, module: str) -> None:
     # Unwrapping keeps the bindings of a configurable base class, such as Scale, from its subclasses.
     raw = inspect.unwrap(cls.__init__)
     # Listing the parameters keeps **kwargs from taking any name, a mistyped one included.
-    named = [
-        p.name for p in inspect.signature(raw).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
+    named = [name for name in annotations(raw) if name != "**"]
     cls.__init__ = plain = freezing(raw)
     configured = gin.configurable(cls.__name__, module, allowlist=named)(cls).__init__
 
@@ -81,7 +78,7 @@ def _register_ours() -> None:
     _add(networks.clipped_exp, "alf_lite.networks.clipped_exp")
     for name in initializers.__all__:
         _add(getattr(initializers, name), f"alf_lite.initializers.{name}")
-    _add(freezing(make_parallel), "alf_lite.make_parallel")
+    _add(_make_parallel, "alf_lite.make_parallel")
     for name in ("Sequential", "Branch", "LSTMCell", "GRUCell"):
         internals.add_alias(name, f"alf_lite.networks.{name}")
     internals.add_alias("Identity", "alf_lite.layers.Identity")
@@ -94,8 +91,7 @@ def _register_torch() -> None:
         for name in names:
             function, selector = getattr(home, name, None), f"{home.__name__}.{name}"
             if function and selector not in taken:
-                keywords = ["input", *_C_KEYWORDS.get(name.rstrip("_"), ())]
-                _add(function, selector, keywords if inspect.isbuiltin(function) else None)
+                _add(function, selector, list(annotations(function)) if inspect.isbuiltin(function) else None)
     for name in _TORCH_LAYERS.split():
         cls, selector = getattr(nn, name), f"torch.nn.{name}"
         if selector in taken:
@@ -111,6 +107,7 @@ def _register_torch() -> None:
         _add(_torch_sequential, "torch.nn.Sequential")
 
 
+BINDERS.append(Configured.now)
 with gin.unlock_config():  # a program may import us after gin.finalize
     ensemble = gin.external_configurable(_ensemble, "ensemble", "alf_lite")
     _register_ours()

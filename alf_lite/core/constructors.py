@@ -72,6 +72,15 @@ def may_be_constructor(value: object) -> bool:
     return not isinstance(value, (type, nn.Module)) and _needs_nothing(_signature(value, follow_wrapped=False))
 
 
+def needs_input(function: object, error: Exception) -> bool:
+    """Whether this error, from calling a function without arguments, shows that it is a function of an input."""
+    if isinstance(error, NotAModuleError):
+        return takes_input(function)
+    if _needs_nothing(_signature(function)):
+        return not is_constructor(function)  # it has *args, and may fail in any way when they are empty
+    return isinstance(error, TypeError) and not is_constructor(function)
+
+
 def takes_input(value: object) -> bool:
     """Whether ``value`` is a function that can be given an argument."""
     signature = _signature(value)

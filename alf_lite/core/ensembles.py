@@ -48,7 +48,7 @@ def make_parallel(
     n = check_int("n", n, 1, MAX_MEMBERS)
     check_init(init)
     first_seed, *other_seeds = constructors.check_seeds(seeds, n)
-    is_certain, is_built = constructors.is_constructor(module), False
+    is_built = False
 
     def build(seed: int | None) -> nn.Module:
         nonlocal is_built
@@ -58,12 +58,11 @@ def make_parallel(
                 run_init(init, member)
         return member
 
-    if is_certain or constructors.may_be_constructor(module):
+    if constructors.is_constructor(module) or constructors.may_be_constructor(module):
         try:
             return stacking.from_constructor(build(first_seed), map(build, other_seeds), n, module, init)
         except Exception as error:
-            gave_a_value = isinstance(error, constructors.NotAModuleError) and constructors.takes_input(module)
-            if is_built or seeds is not None or (is_certain and not gave_a_value):
+            if is_built or seeds is not None or not constructors.needs_input(module, error):
                 raise
     if seeds is not None:
         raise TypeError(f"seeds needs a constructor, such as a class or lambda: Agent(envs); got {describe(module)}")

@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+import gin
 import pytest
 import torch
 
-from alf_lite import from_config
+from alf_lite import from_config, load_config
 from alf_lite.config import ConfigError
 
 CLEAN = """\
@@ -138,6 +139,12 @@ def test_a_file_can_import_configurables(tmp_path, monkeypatch):
         ("-1.0", "-%LIMIT\nLIMIT = 0.5", "9: gin has no arithmetic"),
         ("n = 2", "n\xa0= 2", "2: no-break space can only be in a string or a comment"),
         ("n = 2", "n = 0", "2: cannot build ensemble: n must be an integer from 1 to 1,000,000, got 0"),
+        (
+            "# A small critic.",
+            "CriticNetwork.use_fc_ln = 'False'",
+            "1: CriticNetwork.use_fc_ln takes True or False, not",
+        ),
+        ("# A small critic.", "CriticNetwork.dropout = True", "1: CriticNetwork.dropout takes a number, not True"),
         ("(3,)", "3", "7: cannot build observation/TensorSpec: shape must be a list or tuple"),
         ("observation/TensorSpec.shape = (3,)", "", "4: cannot build observation/TensorSpec:"),
         ("# A small critic.", "import no_such_module", "1: No module named 'no_such_module'"),
@@ -156,6 +163,43 @@ def test_a_mistake_gets_one_line_with_its_place(old, new, wanted):
     assert CLEAN.count(old) == 1
     write("a.gin", CLEAN.replace(old, new))
     assert message("a.gin").startswith(f"a.gin:{wanted}")
+
+
+@pytest.mark.parametrize(
+    "binding",
+    [
+        "FC.use_bias = 'no'",
+        "FC.use_ln = 0.5",
+        "FC.use_bn = [False]",
+        "FC.use_bn = @torch.relu",
+        "FC.bias_init_value = '1'",
+        "FC.use_ln = %FLAG\nFLAG = %OTHER\nOTHER = 'False'",
+        "QNetwork.fc_layer_params = (8, True)",
+        "QNetwork.conv_layer_params = [(8, (3, '3'), 1)]",
+        "nn.Dropout.p = True",
+        "nn.Linear.bias = 'False'",
+        "nn.LSTM.batch_first = 'False'",
+        "nn.Conv2d.stride = (1, True)",
+        "nn.ReLU.inplace = 'False'",
+        "leaky_relu.negative_slope = True",
+        "torch.clamp.max = True",
+        "orthogonal_.gain = '2'",
+        "variance_scaling_init.gain = True",
+        "ensemble.seeds = [True]",
+    ],
+)
+def test_a_flag_or_a_number_of_another_type_is_refused(binding):
+    with pytest.raises(ConfigError, match=r"takes (True or False|a number), not"):
+        load_config([], binding)
+    assert gin.config_str() == ""
+
+
+def test_values_that_serve_for_their_type_are_accepted():
+    fine = ["FC.use_ln = 1", "FC.dropout = 0", "nn.Conv2d.padding = 'same'", "nn.Conv2d.stride = [1, 2]"]
+    load_config([], [*fine, "nn.BatchNorm1d.momentum = None", "FC.use_bn = %FLAG", "FLAG = False"])
+    assert gin.query_parameter("FC.use_ln") == 1
+    with pytest.raises(ConfigError, match="use_bn takes True or False"):
+        load_config([], "FLAG = 'False'")
 
 
 def test_a_mistake_in_an_included_file_names_that_file():
