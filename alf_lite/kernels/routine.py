@@ -40,13 +40,13 @@ ROUTINES: dict[str, Routine] = {}
 
 def run(name: str, options: str, inputs: Tensors) -> Sequence[Tensor]:
     """The outputs of the routine ``name``."""
-    taped = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    taped = torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in inputs]
     if torch.compiler.is_compiling():
         present = [t is not None for t in inputs]
         results = _forward_op(name, options, [t for t in inputs if t is not None], present, taped)
         return results[: ROUTINES[name].outputs(options)]
     if taped:
-        return _Eager.apply(name, options, *inputs)
+        return _apply(name, options, *inputs)
     return ROUTINES[name].forward(options, inputs, False)
 
 
@@ -95,6 +95,10 @@ class _Eager(torch.autograd.Function):
             backward = routine.shortcut if torch.is_grad_enabled() else routine.backward
             found = backward and backward(options, inputs, tape, grads, wanted)
         return None, None, *(found or _differentiate(routine, options, inputs, grads, wanted))
+
+
+# Function.apply spends microseconds on torch.func, under which no routine runs.
+_apply = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
 def _differentiate(

@@ -1,6 +1,10 @@
 """Checks tensors, and runs a compiled task on them on torch's own threads."""
 
+import ctypes
+import functools
 import math
+import mmap
+import operator
 import os
 import struct
 import sys
@@ -16,7 +20,8 @@ from alf_lite.kernels.cpu.loading import LANES, entry, parallel_for
 
 MIN_WORK = 200_000
 """The multiplications that make another thread worth waking."""
-_CPU = torch.device("cpu")
+_HUGE_PAGE, _c_library = 2 << 20, functools.cache(lambda: ctypes.CDLL(None))
+_FLOAT, _CPU = torch.float32, torch.device("cpu")
 _floor, _has_used_threads = 0.0, False
 
 
@@ -53,19 +58,36 @@ def address(tensor: Tensor | None, shape: Sequence[int] | None = None) -> int:
     """Where a tensor starts, in floats, or 0 for None. Refuses one that a kernel could not safely read."""
     if tensor is None:
         return 0
-    if tensor.dtype is not torch.float32 or not tensor.is_cpu:
+    if tensor.dtype is not _FLOAT or not tensor.is_cpu:
         raise InputError(f"expected float32 on the CPU like the other tensors, got {tensor.dtype} on {tensor.device}")
     if shape is not None and tensor.shape != tuple(shape):
         raise InputError(f"expected a tensor of shape {list(shape)}, got {list(tensor.shape)}")
-    span = tensor.numel()
+    start, span = tensor.data_ptr(), tensor.numel()
     if span and not tensor.is_contiguous():
-        span = 1 + sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
-    start = tensor.data_ptr()
+        strides = tensor.stride()
+        span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
     if span and (not start or 4 * (tensor.storage_offset() + span) > tensor.untyped_storage().nbytes()):
         raise InputError(f"the storage of a tensor of shape {list(tensor.shape)} has been freed or made too small")
     if start & 3 or tensor.is_neg():
         raise InputError("a kernel cannot read this tensor as it lies in memory; pass a clone() of it")
     return start >> 2
+
+
+def dense_addresses(tensors: Iterable[Tensor | None], copies: list[Tensor]) -> list[int]:
+    """``address(dense(tensor))`` for each, in half the time. ``copies`` keeps alive those that had to be made."""
+    found = []
+    for t in tensors:
+        if t is None:
+            found.append(0)
+            continue
+        start, fine = t.data_ptr(), t.dtype is _FLOAT and t.is_cpu and t.is_contiguous() and not t.is_neg()
+        if fine and start and not start & 3 and 4 * t.storage_offset() + t.nbytes <= t.untyped_storage().nbytes():
+            found.append(start >> 2)
+        else:
+            address(readable(t))  # copying from a freed storage would crash
+            copies.append(dense(t))
+            found.append(address(copies[-1]))
+    return found
 
 
 def readable(tensor: Tensor) -> Tensor:
@@ -80,9 +102,16 @@ def dense(tensor: Tensor) -> Tensor:
 
 def empty(*shape: int, strides: Sequence[int] | None = None) -> Tensor:
     """Memory for a kernel to write. All of it comes from here, so that tests can put guards around it."""
-    if strides is None:
-        return torch.empty(shape, dtype=torch.float32, device=_CPU)
-    return torch.empty_strided(shape, strides, dtype=torch.float32, device=_CPU)
+    if strides is None and len(shape) > 1:
+        tensor = torch.empty(*shape, dtype=_FLOAT, device=_CPU)
+    else:
+        tensor = torch.empty_strided(shape, strides or (1,), dtype=_FLOAT, device=_CPU)
+    if type(tensor) is Tensor and tensor.nbytes >= 2 * _HUGE_PAGE:
+        # Fresh memory costs a fault for each page, which can take longer than the kernel. NumPy asks for this too.
+        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        _c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def padded(count: int) -> int:

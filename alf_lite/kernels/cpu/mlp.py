@@ -8,14 +8,14 @@ with one of these modes:
 - ``rows``: ``x`` is ``[rows, d]``, sorted by member, and the index says how many rows each member has.
 """
 
+import ctypes
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from alf_lite.errors import InputError
 from alf_lite.kernels.cpu import launch
-from alf_lite.kernels.cpu.launch import address, dense, padded, readable
-from alf_lite.kernels.cpu.mlp_plan import Layout, Schedule, layout_of, schedule_of, tape_offsets
+from alf_lite.kernels.cpu.launch import address, dense, dense_addresses, padded, readable
+from alf_lite.kernels.cpu.mlp_plan import GAP, STACK_FLOATS, Layout, Schedule, layout_of, schedule_of, tape_offsets
 from alf_lite.kernels.routine import Tensors
 
 KERNELS = "mlp_kernels"
@@ -33,16 +33,18 @@ def allocate(options: str, inputs: Tensors, taped: bool) -> list[Tensor]:
 
 
 def forward(options: str, inputs: Tensors, taped: bool, gates: Tensor | None = None) -> list[Tensor]:
-    x, weights = readable(inputs[0]), [None if t is None else dense(t) for t in inputs[3:]]
-    layout, schedule, workers = _plan(options, x, inputs[1], weights, gates)
-    y, scratch = _by_member(x.shape, layout.outputs), launch.empty(2 * schedule.workers * schedule.buffer)
-    tape = launch.empty(_HEADER + schedule.tape) if taped else None
-    head = _head(schedule, scratch, tape, gates, inputs[2], x, y)
-    launch.launch(KERNELS, "forward", schedule.workers, [*head, 0, 0, 0, 0, *map(address, weights)])
-    if tape is None:
-        return [y]
-    tape[0] = workers
-    return [y, tape]
+    x, copies = readable(inputs[0]), list[Tensor]()
+    layout, schedule, workers = _plan(options, inputs, gates)
+    y, scratch = _by_member(x.shape, layout.outputs), _scratch(schedule, 2)
+    results, tape = [y], 0
+    if taped:
+        results.append(launch.empty(_HEADER + schedule.tape))
+        ctypes.c_float.from_address(results[1].data_ptr()).value = workers
+        tape = _start(results[1]) + _HEADER
+    head = *schedule.head, _start(scratch), tape, _tape(gates, schedule), 0 if inputs[2] is None else int(inputs[2])
+    ends = address(x), *_strides(x), _start(y), *_strides(y), 0, 0, 0, 0
+    launch.launch(KERNELS, "forward", schedule.workers, [*head, *ends, *dense_addresses(inputs[3:], copies)])
+    return results
 
 
 def backward(
@@ -53,23 +55,26 @@ def backward(
     wanted: Sequence[bool],
     gates: Tensor | None = None,
 ) -> list[Tensor | None]:
-    x, weights = readable(inputs[0]), [None if t is None else dense(t) for t in inputs[3:]]
-    kept, g = dense(tape[0]), readable(grads[0])
-    layout, schedule, _ = _plan(options, x, inputs[1], weights, kept)
-    if g.shape != (*x.shape[:-1], layout.outputs):
-        raise InputError(f"a parameter's shape has changed since the forward pass, whose output was {list(g.shape)}")
-    x_grad = _by_member(x.shape, layout.inputs) if wanted[0] else None
-    sums = [launch.empty(*t.shape) if want else None for t, want in zip(inputs[3:], wanted[3:], strict=True)]
-    if layout.mode != "all" or not x.numel():  # some members may have no rows
+    x, g, kept, copies = readable(inputs[0]), readable(grads[0]), dense(tape[0]), list[Tensor]()
+    layout, schedule, _ = _plan(options, inputs, kept)
+    shape, asked = x.shape, wanted[3:]
+    x_grad = _by_member(shape, layout.inputs) if wanted[0] else None
+    sums = [
+        launch.empty(*size, strides=strides) if w else None
+        for w, (size, strides) in zip(asked, layout.forms, strict=True)
+    ]
+    if layout.mode != "all" or not shape[0]:  # some members may have no rows
         sums = [None if t is None else t.zero_() for t in sums]
-    lowest = 0 if wanted[0] else next((i // 4 for i, want in enumerate(wanted[3:]) if want), 0)
-    partials = schedule.partials * layout.size if any(wanted[3:]) else 0
-    scratch = launch.empty(3 * schedule.workers * schedule.buffer + partials)
-    head = _head(schedule, scratch, kept, gates, inputs[2], x, g)
-    own = address(x_grad), x.shape[0] * layout.inputs, lowest, address(scratch) + scratch.numel() - partials
-    arguments = [*head, *own, *map(address, weights), *map(address, sums)]
+    lowest = asked.index(True) // 4 if True in asked and not wanted[0] else 0
+    scratch = _scratch(schedule, 3)
+    partials = launch.empty(schedule.partials * layout.size) if schedule.partials and True in asked else None
+    arguments = [*schedule.head, _start(scratch), _tape(kept, schedule), _tape(gates, schedule)]
+    arguments += 0 if inputs[2] is None else int(inputs[2]), address(x), *_strides(x)
+    arguments += address(g, (*shape[:-1], layout.outputs)), *_strides(g)
+    arguments += _start(x_grad), shape[0] * layout.inputs, lowest, _start(partials)
+    arguments += dense_addresses(inputs[3:], copies) + [0 if t is None else t.data_ptr() >> 2 for t in sums]
     launch.launch(KERNELS, "backward", schedule.workers, arguments)
-    if partials:
+    if partials is not None:
         launch.launch(KERNELS, "gather", schedule.workers, arguments)
     return [x_grad, None, None, *sums]
 
@@ -95,33 +100,31 @@ def slopes_backward(
     return [*zeros, g_grad if wanted[-2] else None, None]
 
 
-def _plan(
-    options: str, x: Tensor, index: Tensor | None, weights: Tensors, tape: Tensor | None
-) -> tuple[Layout, Schedule, int]:
+def _plan(options: str, inputs: Tensors, tape: Tensor | None) -> tuple[Layout, Schedule, int]:
     """Checks every shape. With a tape, the work is shared out as it was when that was written."""
-    layout, shape = layout_of(options, tuple([None if t is None else t.shape for t in weights])), x.shape
-    stacked = bool(layout.members) and layout.mode != "rows"
-    slots = shape[1] if len(shape) > 2 else 1
-    if (
-        len(shape) != 2 + stacked
-        or shape[-1] != layout.inputs
-        or (stacked and index is not None and len(index) != slots)
-    ):
-        raise InputError(f"an input of shape {list(shape)} does not fit weights with {layout.inputs} inputs")
-    workers = launch.workers_for(slots * padded(shape[0]) * layout.products) if tape is None else max(int(tape[0]), 1)
-    return layout, schedule_of(layout, shape[0], slots if index is None else tuple(index.tolist()), workers), workers
+    layout, shape = layout_of(options, *[None if t is None else t.shape for t in inputs[3:]]), inputs[0].shape
+    workers = launch.workers_for(layout.work(shape)) if tape is None else max(int(tape[0]), 1)
+    index = None if inputs[1] is None else tuple(inputs[1].tolist())
+    return layout, schedule_of(layout, shape, index, workers), workers
 
 
-def _head(
-    schedule: Schedule, scratch: Tensor, tape: Tensor | None, gates: Tensor | None, seed: Tensor | None, *ends: Tensor
-) -> list[int]:
-    """The fields of ``Call`` that both passes have."""
-    tapes = [0 if t is None else address(t, (_HEADER + schedule.tape,)) + _HEADER for t in (tape, gates)]
-    head = [*schedule.head, address(scratch), *tapes, 0 if seed is None else int(seed)]
-    for tensor in ends:
-        strides = tensor.stride()
-        head += address(tensor), strides[0], strides[1] if len(strides) > 2 else 0, strides[-1]
-    return head
+def _scratch(schedule: Schedule, buffers: int) -> Tensor | None:
+    size = buffers * schedule.buffer
+    return launch.empty(schedule.workers * (size + GAP)) if size > STACK_FLOATS else None
+
+
+def _tape(tape: Tensor | None, schedule: Schedule) -> int:
+    return 0 if tape is None else address(tape, (_HEADER + schedule.tape,)) + _HEADER
+
+
+def _start(made_here: Tensor | None) -> int:
+    return 0 if made_here is None else made_here.data_ptr() >> 2
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """Those of a row, a slot and a feature."""
+    strides = tensor.stride()
+    return strides if len(strides) == 3 else (strides[0], 0, strides[1])
 
 
 def _by_member(shape: Sequence[int], width: int) -> Tensor:

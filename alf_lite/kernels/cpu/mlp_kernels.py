@@ -5,7 +5,7 @@ width fills the lanes, and a norm is elementwise. Lanes past a tile's last row h
 """
 
 from alf_lite.kernels.cpu.loading import LANES
-from alf_lite.kernels.cpu.mlp_plan import Call, Job, Layer, Share, Weights
+from alf_lite.kernels.cpu.mlp_plan import GAP, STACK_FLOATS, Call, Job, Layer, Share, Weights
 from alf_lite.kernels.cpu.mlp_steps import NONE, RELU, activate, activate_back, drop, gate, normalise, normalise_back
 from alf_lite.kernels.cpu.product import ADD, PADDED, SET, copy, product
 from alf_lite.kernels.cpu.product import RELU as THEN_RELU
@@ -13,7 +13,7 @@ from alf_lite.kernels.cpu.vector import get, inline, jit, load, local, put, read
 
 _call, _layer, _weights, _job, _share = map(reader, (Call, Layer, Weights, Job, Share))
 _CALL_SIZE = 2 * len(Call._fields)
-_one_float = local(1)
+_one_float, _stack = local(1), local(STACK_FLOATS)
 
 
 @inline
@@ -45,7 +45,8 @@ def _is_rectified(layer: Layer) -> bool:
 @task
 def forward(worker: int, workers: int, arguments: int) -> None:
     call = _call(arguments, 0)
-    share, scratch = _share(call.shares, worker), call.scratch + 2 * worker * call.buffer
+    share = _share(call.shares, worker)
+    scratch = call.scratch + worker * (2 * call.buffer + GAP) if call.scratch else _stack()
     for j in range(share.start, share.stop):
         job = _job(call.jobs, j)
         stride, width = (job.rows + LANES - 1) // LANES * LANES, 0
@@ -83,7 +84,8 @@ def _sum_rows(values: int, width: int, rows: int, stride: int, out: int, mode: i
 @task
 def backward(worker: int, workers: int, arguments: int) -> None:
     call = _call(arguments, 0)
-    share, scratch = _share(call.shares, worker), call.scratch + 3 * worker * call.buffer
+    share = _share(call.shares, worker)
+    scratch = call.scratch + worker * (3 * call.buffer + GAP) if call.scratch else _stack()
     for j in range(share.start, share.stop):
         job = _job(call.jobs, j)
         rows, stride, mode = job.rows, (job.rows + LANES - 1) // LANES * LANES, ADD if job.adds else SET

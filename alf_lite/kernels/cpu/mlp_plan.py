@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ NO_NORM, LAYER_NORM, RMS_NORM = range(3)
 TILE_FLOATS = 1 << 15
 """The size that one layer's output has for a tile of rows, unless that makes the tile too short."""
 _LONGEST_TILE, _SHORTEST_TILE = 256, 128
+STACK_FLOATS = 1 << 15
+"""A worker whose buffers fit in this keeps them on its stack."""
+GAP = 1024
+"""Otherwise they lie this far from the next worker's, or the processor's reading ahead would fight over them."""
 
 
 class Layer(NamedTuple):
@@ -130,12 +135,14 @@ def tape_offsets(options: str, shapes: Sequence[Sequence[int] | None]) -> tuple[
 class Layout:
     """A chain of layers with weights of known shapes. Making one checks that the shapes agree."""
 
-    def __init__(self, options: str, shapes: Sequence[Sequence[int] | None]) -> None:
+    def __init__(self, options: str, *shapes: Sequence[int] | None) -> None:
         (self.mode, _, settings), first = parse(options), shapes[0] or ()
         offsets, self.span = tape_offsets(options, shapes)
         self.members, self.inputs = tuple(first[:-2]), first[-1]
         self.outputs = self.widest = self.inputs
         self.products = self.size = 0
+        self.forms: list[tuple[tuple[int, ...], list[int]]] = []
+        """The shape and strides of each parameter's gradient."""
         layers = []
         for i, layer in enumerate(settings):
             inputs, outputs = self.outputs, (shapes[4 * i] or ())[-2]
@@ -143,6 +150,7 @@ class Layout:
             for shape, right in zip(shapes[4 * i : 4 * i + 4], wanted, strict=True):
                 if (shape is not None and shape != right) or not all(right):
                     raise InputError(f"expected a parameter of shape {list(right)}, got {list(shape or ())}")
+                self.forms.append((right, [math.prod(right[axis + 1 :]) for axis in range(len(right))]))
             kind, floats = ACTIVATIONS.index(layer.activation), (bits(layer.eps), bits(layer.dropout))
             layers.append((inputs, outputs, kind, layer.norm, *floats, offsets[i], self.size))
             self.outputs, self.widest = outputs, max(outputs, self.widest if i else 0)
@@ -152,6 +160,10 @@ class Layout:
         self.depth, self._layers = len(layers), table(layers)
         self.head = table_address(self._layers), self.depth, self.size
 
+    def work(self, shape: Sequence[int]) -> int:
+        """About how many multiplications an input of this shape is worth."""
+        return padded(shape[0]) * (shape[1] if len(shape) == 3 else 1) * self.products
+
 
 class Schedule:
     """The jobs of each worker. Every worker gets a run of about as many rows, whatever the number of members.
@@ -159,8 +171,8 @@ class Schedule:
     A worker that starts inside a member sums that member's gradients apart, and they are added in order afterwards.
     """
 
-    def __init__(self, layout: Layout, rows: int, index: int | tuple[int, ...], workers: int) -> None:
-        groups = _groups(layout, rows, index)
+    def __init__(self, layout: Layout, shape: Sequence[int], index: tuple[int, ...] | None, workers: int) -> None:
+        groups = _groups(layout, shape, index)
         total = sum(padded(count) for *_, count in groups)
         unit = PANEL if total >= 8 * PANEL * workers else 16
         jobs: list[Job] = []
@@ -187,19 +199,22 @@ class Schedule:
         self.head = *layout.head, table_address(self._jobs), len(jobs), table_address(self._shares), self.buffer
 
 
-def _groups(layout: Layout, rows: int, index: int | tuple[int, ...]) -> list[tuple[int, int, int, int]]:
+def _groups(layout: Layout, shape: Sequence[int], index: tuple[int, ...] | None) -> list[tuple[int, int, int, int]]:
     """The member, slot, first row and row count of each run of rows, with a member's runs side by side."""
-    n = layout.members[0] if layout.members else 1
-    if isinstance(index, int):
-        groups, fits = [(i, i, 0, rows) for i in range(index)], index == n
+    n, rows = math.prod(layout.members), shape[0]
+    if index is None:
+        groups, middle, fits = [(i, i, 0, rows) for i in range(n)], layout.members, True
     elif layout.mode == "members":
-        groups, fits = sorted((i, slot, 0, rows) for slot, i in enumerate(index)), all(0 <= i < n for i in index)
+        groups, middle = sorted((i, slot, 0, rows) for slot, i in enumerate(index)), (len(index),)
+        fits = all(0 <= i < n for i in index)
     else:
         ends = itertools.accumulate(index)
         groups = [(i, 0, end - count, count) for i, (count, end) in enumerate(zip(index, ends, strict=True))]
-        fits = len(index) == n and sum(index) == rows and min(index) >= 0
+        middle, fits = (), len(index) == n and sum(index) == rows and min(index) >= 0
     if not fits:
-        raise InputError(f"the input does not fit an ensemble of {n} members")
+        raise InputError(f"an index does not fit an ensemble of {n} members")
+    if shape != (rows, *middle, layout.inputs):
+        raise InputError(f"expected input {[rows, *middle, layout.inputs]}, got {list(shape)}")
     return groups
 
 

@@ -1,5 +1,6 @@
 """The matrix product and the copy that every kernel uses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -12,25 +13,23 @@ from alf_lite.kernels.cpu.vector import (
     FLOATS,
     INT,
     LONG,
+    below,
     broadcast,
     call,
+    counted,
     get,
     inline,
     jit,
-    lanes_below,
     load,
     local,
     pointer,
+    prefetch,
     primitive,
     put,
     reader,
-    rectify,
-    relu,
     shared,
     store,
     task,
-    total,
-    where,
 )
 
 SET, ADD, RELU, PADDED = 0, 1, 2, 4
@@ -40,10 +39,32 @@ SET, ADD, RELU, PADDED = 0, 1, 2, 4
 _HEIGHTS = (8, 8, 8, 6) if LANES == 16 else (8, 6, 4, 0)
 _WIDEST = 64 if LANES == 16 else 24
 # A panel of x has at most _DEPTH rows, to stay in the first cache, and meets _SPAN rows of a, from the second.
-_DEPTH, _SPAN = 288, 288
+_DEPTH, _SPAN, _STRIP = 288, 288, 144
 # For this many columns or fewer, dot products beat vectors that are mostly empty.
 _FEW = LANES // 4 + 1
 _DOT_DEPTH = 1024
+
+
+def _rows(b: ir.IRBuilder, m: ir.Value, height: int) -> list[ir.Value]:
+    """The rows of a block. One past the end repeats the first, so that nothing outside the matrices is touched."""
+    return [b.select(b.icmp_signed("<", LONG(i), m), LONG(i), LONG(0)) for i in range(height)]
+
+
+def _shuffle(b: ir.IRBuilder, x: ir.Value, y: ir.Value, order: Sequence[int]) -> ir.Value:
+    return b.shuffle_vector(x, y, ir.VectorType(INT, len(order))(list(order)))
+
+
+def _write(b: ir.IRBuilder, cells: Sequence[ir.Value], targets: Sequence[ir.Value], mode: ir.Value) -> None:
+    """Finish the sums in ``cells`` as ``mode`` says, and store them."""
+    with b.if_then(b.icmp_signed("!=", b.and_(mode, LONG(ADD)), LONG(0))):
+        for cell, target in zip(cells, targets, strict=True):
+            b.store(b.fadd(b.load(cell), b.load(target, align=4)), cell)
+    with b.if_then(b.icmp_signed("!=", b.and_(mode, LONG(RELU)), LONG(0))):
+        for cell in cells:
+            value = b.load(cell)
+            b.store(b.select(b.fcmp_ordered("<", value, value.type(None)), value.type(None), value), cell)  # keeps NaN
+    for cell, target in zip(cells, targets, strict=True):
+        b.store(b.load(cell), target, align=4)
 
 
 def _block(height: int, vectors: int) -> Any:
@@ -56,32 +77,26 @@ def _block(height: int, vectors: int) -> Any:
         def vector(row: ir.Value, j: int) -> ir.Value:
             return b.bitcast(b.gep(row, [LONG(j * LANES)]), FLOATS.as_pointer())
 
-        def has(flag: int) -> ir.Value:
-            return b.icmp_signed("!=", b.and_(mode, LONG(flag)), LONG(0))
-
-        # A row past the end repeats the first, so that nothing outside the matrices is touched.
-        rows = [b.select(b.icmp_signed("<", LONG(i), m), LONG(i), LONG(0)) for i in range(height)]
+        rows = _rows(b, m, height)
         sources = [b.gep(pointer(b, a), [b.mul(i, a_m)]) for i in rows]
         targets = [b.gep(pointer(b, out), [b.mul(i, out_m)]) for i in rows]
         sums = {(i, j): cgutils.alloca_once_value(b, FLOATS(None)) for i in range(height) for j in range(vectors)}
         with b.if_then(b.icmp_signed("!=", bias, LONG(0))):
             for (i, _), cell in sums.items():
                 b.store(broadcast(b, b.load(b.gep(pointer(b, bias), [rows[i]]))), cell)
-        with cgutils.for_range(b, k) as loop:
-            row = b.gep(pointer(b, x), [b.mul(loop.index, x_k)])
+        # The next block's part of a is fetched meanwhile, as weights are seldom in the cache when first read.
+        by_row = b.icmp_signed("==", a_k, LONG(1))
+        ahead = b.gep(pointer(b, a), [b.select(by_row, b.mul(a_m, LONG(height)), b.mul(a_k, LONG(12)))])
+        pace = b.select(by_row, LONG(height), a_k)
+        with counted(b, k) as index:
+            prefetch(b, b.gep(ahead, [b.mul(index, pace)]))
+            row = b.gep(pointer(b, x), [b.mul(index, x_k)])
             xs = [b.load(vector(row, j), align=4) for j in range(vectors)]
             for i, source in enumerate(sources):
-                factor = broadcast(b, b.load(b.gep(source, [b.mul(loop.index, a_k)])))
+                factor = broadcast(b, b.load(b.gep(source, [b.mul(index, a_k)])))
                 for j in range(vectors):
                     b.store(call(b, "fma", factor, xs[j], b.load(sums[i, j])), sums[i, j])
-        with b.if_then(has(ADD)):
-            for (i, j), cell in sums.items():
-                b.store(b.fadd(b.load(cell), b.load(vector(targets[i], j), align=4)), cell)
-        with b.if_then(has(RELU)):
-            for cell in sums.values():
-                b.store(rectify(b, b.load(cell)), cell)
-        for (i, j), cell in sums.items():
-            b.store(b.load(cell), vector(targets[i], j), align=4)
+        _write(b, list(sums.values()), [vector(targets[i], j) for i, j in sums], mode)
 
     return block
 
@@ -105,20 +120,49 @@ def _strip(vectors: int) -> Any:
     return strip
 
 
+@primitive(None, *[int] * 9)
+def _eight_dots(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+    """The products of up to eight rows of ``a`` with ``x``, each of at least ``LANES`` floats."""
+    m, k, a, a_m, x, out, out_m, bias, mode = arguments
+
+    def vector(row: ir.Value, at: ir.Value) -> ir.Value:
+        return b.load(b.bitcast(b.gep(row, [at]), FLOATS.as_pointer()), align=4)
+
+    numbers = _rows(b, m, 8)
+    rows, column = [b.gep(pointer(b, a), [b.mul(i, a_m)]) for i in numbers], pointer(b, x)
+    # What is left after whole vectors comes from one that overlaps them, of which only the new lanes count.
+    last, seen = b.sub(k, LONG(LANES)), below(b, b.sub(LONG(LANES), b.urem(k, LONG(LANES))))
+    tails = [b.select(seen, FLOATS(None), b.fmul(vector(row, last), vector(column, last))) for row in rows]
+    sums = [cgutils.alloca_once_value(b, tail) for tail in tails]
+    with counted(b, b.udiv(k, LONG(LANES))) as index:
+        at = b.mul(index, LONG(LANES))
+        for line in range(0, 8 * LANES, 16):
+            prefetch(b, b.gep(rows[0], [b.add(b.mul(b.add(a_m, at), LONG(8)), LONG(line))]))
+        for row, cell in zip(rows, sums, strict=True):
+            b.store(call(b, "fma", vector(row, at), vector(column, at), b.load(cell)), cell)
+    parts = [b.load(cell) for cell in sums]
+    while len(parts) > 1 or parts[0].type.count > 8:  # each turn adds neighbouring lanes, and halves the floats
+        count = parts[0].type.count * min(len(parts), 2)
+        pairs = zip(parts[::2], parts[1::2] or parts, strict=True)
+        parts = [b.fadd(*[_shuffle(b, u, v, range(odd, count, 2)) for odd in (0, 1)]) for u, v in pairs]
+    results = [cgutils.alloca_once_value(b, b.extract_element(parts[0], INT(i))) for i in range(8)]
+    with b.if_then(b.icmp_signed("!=", bias, LONG(0))):
+        for i, cell in zip(numbers, results, strict=True):
+            b.store(b.fadd(b.load(cell), b.load(b.gep(pointer(b, bias), [i]))), cell)
+    _write(b, results, [b.gep(pointer(b, out), [b.mul(i, out_m)]) for i in numbers], mode)
+
+
 @primitive(None, int, int, int, int)
 def _transpose(b: ir.IRBuilder, source: ir.Value, step: ir.Value, target: ir.Value, target_step: ir.Value) -> None:
     """Turn ``LANES`` rows of four floats into four vectors. Every shuffle stays within groups of four lanes."""
 
-    def shuffle(x: ir.Value, y: ir.Value, order: list[int]) -> ir.Value:
-        return b.shuffle_vector(x, y, ir.VectorType(INT, len(order))(order))
-
     def in_groups(x: ir.Value, y: ir.Value, order: list[int]) -> ir.Value:
-        return shuffle(x, y, [start + i % 4 + i // 4 * LANES for start in range(0, LANES, 4) for i in order])
+        return _shuffle(b, x, y, [start + i % 4 + i // 4 * LANES for start in range(0, LANES, 4) for i in order])
 
     def joined(rows: range) -> ir.Value:
         if len(rows) == 1:
             return b.load(pointer(b, b.add(source, b.mul(step, LONG(rows[0]))), ir.VectorType(FLOAT, 4)), align=4)
-        return shuffle(joined(rows[: len(rows) // 2]), joined(rows[len(rows) // 2 :]), list(range(4 * len(rows))))
+        return _shuffle(b, joined(rows[: len(rows) // 2]), joined(rows[len(rows) // 2 :]), range(4 * len(rows)))
 
     v = [joined(range(i, LANES, 4)) for i in range(4)]
     for i in range(4):
@@ -153,6 +197,7 @@ def copy(rows: int, columns: int, source: int, source_row: int, source_column: i
 _one, _two, _three = _strip(1), _strip(2), _strip(3)
 _four = _strip(4) if _HEIGHTS[3] else _three
 _panel_space, _edge_space = local(_DEPTH * _WIDEST), local(_SPAN * _WIDEST)
+_strip_space = local(_DEPTH * _STRIP)
 _read_matmul = reader(Matmul)
 
 
@@ -163,15 +208,6 @@ def _even(size: int, most: int, unit: int) -> int:
         return size
     pieces = (size + most - 1) // most
     return (size + pieces * unit - 1) // (pieces * unit) * unit
-
-
-@inline
-def _emit(out: int, value: float, bias: int, i: int, mode: int) -> None:
-    if bias:
-        value += get(bias + i)
-    if mode & ADD:
-        value += get(out)
-    put(out, relu(value) if mode & RELU else value)
 
 
 @jit
@@ -191,32 +227,15 @@ def _dots(
     mode: int,
     space: int,
 ) -> None:
-    """The product with the sum along the lanes, four contiguous rows of ``a`` at a time."""
+    """The product with the sum along the lanes, for contiguous rows of ``a``."""
     if x_k != 1:
         copy(n, k, x, x_n, x_k, space, k)
         x, x_n = space, k
-    last = k - LANES
-    seen = lanes_below(-k % LANES)  # the last vector overlaps the one before it
-    for i in range(0, m, 4):
-        a0 = a + i * a_m
-        a1, a2, a3 = a + min(i + 1, m - 1) * a_m, a + min(i + 2, m - 1) * a_m, a + min(i + 3, m - 1) * a_m
+    for i in range(0, m, 8):
         for j in range(n):
-            column = x + j * x_n
-            v = load(column + last)
-            s0, s1 = where(seen, 0, load(a0 + last) * v), where(seen, 0, load(a1 + last) * v)
-            s2, s3 = where(seen, 0, load(a2 + last) * v), where(seen, 0, load(a3 + last) * v)
-            for c in range(0, last, LANES):
-                v = load(column + c)
-                s0, s1 = s0 + load(a0 + c) * v, s1 + load(a1 + c) * v
-                s2, s3 = s2 + load(a2 + c) * v, s3 + load(a3 + c) * v
-            at = out + i * out_m + j * out_n
-            _emit(at, total(s0), bias, i, mode)
-            if i + 1 < m:
-                _emit(at + out_m, total(s1), bias, i + 1, mode)
-            if i + 2 < m:
-                _emit(at + 2 * out_m, total(s2), bias, i + 2, mode)
-            if i + 3 < m:
-                _emit(at + 3 * out_m, total(s3), bias, i + 3, mode)
+            _eight_dots(
+                m - i, k, a + i * a_m, a_m, x + j * x_n, out + i * out_m + j * out_n, out_m, bias and bias + i, mode
+            )
 
 
 @shared
@@ -243,7 +262,9 @@ def product(
     panel, edge = _panel_space(), _edge_space()
     dots = n <= _FEW and a_k == 1 and k >= LANES
     flipped = not dots and m <= _FEW and x_k == 1 and k >= LANES and bias == 0 and not mode & PADDED
-    span = _even(m, _SPAN, 24)
+    # Columns of a that lie a round number apart crowd into few sets of the cache. They are copied closer together.
+    crowded = a_m == 1 and a_k % 256 == 0 and k > 64 and n > 3 * PANEL
+    span = _even(m, _STRIP if crowded else _SPAN, 24)
     while k > 0:
         depth = _even(k, _DOT_DEPTH if dots or flipped else _DEPTH, 1)
         now = mode if depth == k else mode & ~RELU
@@ -257,6 +278,10 @@ def product(
         else:
             for i in range(0, m, span):
                 rows, own, j = min(span, m - i), bias and bias + i, 0
+                left, left_k = a + i * a_m, a_k
+                if crowded:
+                    left, left_k = _strip_space(), _STRIP
+                    copy(depth, rows, a + i, a_k, 1, left, left_k)
                 while j < n:
                     columns = n - j if n - j <= _WIDEST else PANEL
                     width = (columns + LANES - 1) // LANES * LANES
@@ -271,7 +296,7 @@ def product(
                     if not direct and mode & ADD:
                         copy(rows, columns, target, out_m, 1, edge, width)
                     result, result_m = (target, out_m) if direct else (edge, width)
-                    arguments = rows, depth, a + i * a_m, a_m, a_k, source, step, result, result_m, own, now
+                    arguments = rows, depth, left, a_m, left_k, source, step, result, result_m, own, now
                     if width == LANES:
                         _one(*arguments)
                     elif width == 2 * LANES:

@@ -4,10 +4,11 @@ An address is an integer that counts floats, so ``at + 1`` is the next float. Ve
 operators, ``abs``, ``<``, ``<=`` and ``>``, and a number beside a vector stands for that number in every lane.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -139,9 +140,32 @@ def call(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), arguments)
 
 
-def rectify(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """ReLU, which keeps NaN."""
-    return builder.select(builder.fcmp_ordered("<", x, x.type(None)), x.type(None), x)
+@contextlib.contextmanager
+def counted(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """A loop of at least one turn. LLVM may not unroll it, which would cost more registers than there are."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(LONG)
+    yield index
+    following = builder.add(index, LONG(1))
+    index.add_incoming(LONG(0), before)
+    index.add_incoming(following, builder.block)
+    hints = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+    hints.operands = hints, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    builder.cbranch(builder.icmp_signed("!=", following, count), body, after).set_metadata("llvm.loop", hints)
+    builder.position_at_end(after)
+
+
+def prefetch(builder: ir.IRBuilder, at: ir.Value) -> None:
+    """Ask for a line of memory. The address need not be valid."""
+    kind = ir.FunctionType(ir.VoidType(), [at.type, INT, INT, INT])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [at, INT(0), INT(2), INT(1)])
+
+
+def below(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    """The mask of the first ``count`` lanes."""
+    return builder.icmp_signed("<", _lanes(builder, builder.neg(count)), INTS(None))
 
 
 def _lanes(builder: ir.IRBuilder, first: ir.Value) -> ir.Value:
@@ -200,11 +224,10 @@ def _operators() -> None:
 
 _operators()
 splat = primitive(Vector, Vector)(lambda b, x: x)
-relu = primitive(float, float)(rectify)
 sqrt = primitive(Vector, Vector)(lambda b, x: call(b, "sqrt", x))
 copysign = primitive(Vector, Vector, Vector)(lambda b, x, sign: call(b, "copysign", x, sign))
 where = primitive(Vector, _MASK, Vector, Vector)(lambda b, mask, x, y: b.select(mask, x, y))
-lanes_below = primitive(_MASK, int)(lambda b, count: b.icmp_signed("<", _lanes(b, b.neg(count)), INTS(None)))
+lanes_below = primitive(_MASK, int)(below)
 as_exponent = primitive(Vector, Vector)(lambda b, x: b.bitcast(b.shl(b.bitcast(x, INTS), INTS([23] * LANES)), FLOATS))
 """The floats whose exponent fields are the lowest bits of ``x``."""
 
