@@ -114,7 +114,7 @@ def _load(module: str) -> None:
         if not all(code.values()):
             print(f"alf_lite: compiling CPU kernels ({module}) for {_folder()}; a few seconds", file=sys.stderr)
         for name in missing:
-            _link(name, code[name] or _compile(name))
+            _link(name, code[name] or _save(name, _compile(name)))
     except Exception as error:
         _failures[module] = f"the kernels did not compile ({type(error).__name__})"
         warnings.warn(f"alf_lite uses torch's operators, as its kernels did not compile: {error}", stacklevel=2)
@@ -127,6 +127,7 @@ def _link(module: str, code: bytes) -> None:
     engine.finalize_object()
     for name in (symbol(module, "product"), symbol(module, "copy")) if module == "product" else ():
         binding.add_symbol(name, engine.get_function_address(name))
+    engine.detach()  # the code stays for good, as other kernels and other threads may be calling it
     _loaded[module] = engine
 
 
@@ -135,6 +136,10 @@ def _compile(module: str) -> bytes:
     code = target.emit_object(importlib.import_module(f"{__package__}.compiler").build(module, target))
     if _read_sources() != _SOURCES:
         raise RuntimeError("alf_lite's files have changed since it was imported; restart the program")
+    return code
+
+
+def _save(module: str, code: bytes) -> bytes:
     with contextlib.suppress(OSError):  # without a cache, each process compiles for itself
         _folder().mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=_folder(), delete=False) as file:

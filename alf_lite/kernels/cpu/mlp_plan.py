@@ -15,6 +15,7 @@ NO_NORM, LAYER_NORM, RMS_NORM = range(3)
 TILE_FLOATS = 1 << 15
 """The size that one layer's output has for a tile of rows, unless that makes the tile too short."""
 _LONGEST_TILE, _SHORTEST_TILE = 256, 128
+_SCRAP = 8  # fewer rows than this join the tile before them
 STACK_FLOATS = 1 << 15
 """A worker whose buffers fit in this keeps them on its stack."""
 GAP = 1024
@@ -166,37 +167,43 @@ class Layout:
 
 
 class Schedule:
+    """The result of ``share_out``, as tables."""
+
+    def __init__(self, layout: Layout, shape: Sequence[int], index: tuple[int, ...] | None, workers: int) -> None:
+        shares = share_out(layout, shape, index, workers)
+        jobs, ends = [job for share in shares for job in share], itertools.accumulate(map(len, shares), initial=0)
+        lengths = [padded(job.rows) for job in jobs]
+        self.workers, self.partials = len(shares), max([job.partial + 1 for job in jobs], default=0)
+        self.tape, self.buffer = sum(lengths) * layout.span, max(lengths, default=0) * (layout.widest + 3)
+        self._jobs, self._shares = table(jobs), table(itertools.pairwise(ends))
+        self.head = *layout.head, table_address(self._jobs), len(jobs), table_address(self._shares), self.buffer
+
+
+def share_out(layout: Layout, shape: Sequence[int], index: tuple[int, ...] | None, workers: int) -> list[list[Job]]:
     """The jobs of each worker. Every worker gets a run of about as many rows, whatever the number of members.
 
     A worker that starts inside a member sums that member's gradients apart, and they are added in order afterwards.
     """
-
-    def __init__(self, layout: Layout, shape: Sequence[int], index: tuple[int, ...] | None, workers: int) -> None:
-        groups = _groups(layout, shape, index)
-        total = sum(padded(count) for *_, count in groups)
-        unit = PANEL if total >= 8 * PANEL * workers else 16
-        jobs: list[Job] = []
-        starts, done, self.partials, partial = [0], 0, 0, -1
-        for member, slot, first, count in groups:
-            stop = first + count
-            while first < stop:
-                room = (total * len(starts) // workers - done + unit // 2) // unit * unit
-                if room <= 0 and len(starts) < workers and len(jobs) > starts[-1]:
-                    starts.append(len(jobs))
-                    continue
-                room = max(room, unit) if len(starts) < workers else count
-                size = _tile(stop - first if stop - first < room + 8 else room, layout.tile)
-                adds = bool(jobs) and jobs[-1].member == member
-                if adds and len(jobs) == starts[-1]:
-                    partial, self.partials, adds = self.partials, self.partials + 1, False
-                elif not adds:
-                    partial = -1
-                jobs.append(Job(member, slot, first, size, done * layout.span, partial, adds))
-                first, done = first + size, done + padded(size)
-        self.workers, self.tape = len(starts), total * layout.span
-        self.buffer = (layout.widest + 3) * padded(max([job.rows for job in jobs], default=0))
-        self._jobs, self._shares = table(jobs), table(zip(starts, [*starts[1:], len(jobs)], strict=True))
-        self.head = *layout.head, table_address(self._jobs), len(jobs), table_address(self._shares), self.buffer
+    groups = _groups(layout, shape, index)
+    total = sum(padded(count) for *_, count in groups)
+    unit = PANEL if total >= 8 * PANEL * workers else 16
+    shares: list[list[Job]] = [[]]
+    done, partials, partial, previous = 0, 0, -1, -1
+    for member, slot, first, left in groups:
+        while left:
+            room = (total * len(shares) // workers - done + unit // 2) // unit * unit
+            if room <= 0 and len(shares) < workers and shares[-1]:
+                shares.append([])
+                continue
+            room = max(room, unit) if len(shares) < workers else left
+            rows, adds = _tile(left if left < room + _SCRAP else room, layout.tile), member == previous
+            if not adds:
+                partial = -1
+            elif not shares[-1]:
+                partial, partials, adds = partials, partials + 1, False
+            shares[-1].append(Job(member, slot, first, rows, done * layout.span, partial, adds))
+            first, left, done, previous = first + rows, left - rows, done + padded(rows), member
+    return shares
 
 
 def _groups(layout: Layout, shape: Sequence[int], index: tuple[int, ...] | None) -> list[tuple[int, int, int, int]]:
@@ -221,7 +228,7 @@ def _groups(layout: Layout, shape: Sequence[int], index: tuple[int, ...] | None)
 def _tile(rows: int, most: int) -> int:
     """The length of the first of the even tiles that cover ``rows``."""
     size = -(-rows // (-(-rows // most) * PANEL)) * PANEL
-    return rows if rows < size + 8 else size
+    return rows if rows < size + _SCRAP else size
 
 
 layout_of = functools.lru_cache(256)(Layout)

@@ -32,7 +32,7 @@ def _activation(kind: int, z: Vector, g: Vector) -> tuple[Vector, Vector]:
         below = where(z < 0, tail, 1 - tail)
         return z * below, g * (below + z * bell * 0.3989422804)
     if kind == ELU:
-        return where(z <= 0, decay_minus_one(z), z), where(z <= 0, g * decay(z), g)
+        return where(z <= 0, decay_minus_one(z), z), where(z > 0, g, g * decay(z))
     if kind == SIGMOID:
         s = sigmoid(z)
         return s, g * s * (1 - s)

@@ -263,7 +263,7 @@ def product(
     dots = n <= _FEW and a_k == 1 and k >= LANES
     flipped = not dots and m <= _FEW and x_k == 1 and k >= LANES and bias == 0 and not mode & PADDED
     # Columns of a that lie a round number apart crowd into few sets of the cache. They are copied closer together.
-    crowded = a_m == 1 and a_k % 256 == 0 and k > 64 and n > 3 * PANEL
+    crowded = a_m == 1 and a_k % 512 == 0 and k > 64 and n > 3 * PANEL
     span = _even(m, _STRIP if crowded else _SPAN, 24)
     while k > 0:
         depth = _even(k, _DOT_DEPTH if dots or flipped else _DEPTH, 1)
