@@ -34,6 +34,9 @@ class Block(NamedTuple):
 # A plain module compiles nothing for fewer rows. Networks try themselves on a row or two as they are built, and
 # most are then moved to a GPU.
 MIN_PLAIN_ROWS = 8
+# The kernel shares out members and rows. With few of both and this many weights in a member, torch's products keep
+# more threads busy, as they share out the weights.
+_HUGE = 1 << 21
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -186,14 +189,16 @@ def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tenso
     present = [t for t in weights if t is not None]
     if not is_tunable(x, *present) or (weights[0].ndim == 2 and x.numel() < MIN_PLAIN_ROWS * x.shape[-1]):
         return None
-    options = f"{mode} {x.requires_grad}"
+    options, size = f"{mode} {x.requires_grad}", 0
     for weight, bias, gain, offset, eps, activation, dropout, rms in blocks:
         # torch's operators broadcast a bias of another shape, or say what is wrong with it.
         shape = weight.shape
         if 0 in shape or any(t is not None and t.shape != shape[:-1] for t in (bias, gain, offset)):
             return None
         norm = NO_NORM if eps is None else RMS_NORM if rms else LAYER_NORM
-        options += f" {activation},{norm},{eps or 0},{dropout}"
+        options, size = f"{options} {activation},{norm},{eps or 0},{dropout}", size + shape[-2] * shape[-1]
+    if size > _HUGE and weights[0].shape[:-2].numel() < 8 and x.numel() < 1024 * x.shape[-1]:
+        return None
     if not loading.ready(mlp.KERNELS):
         return None
     return partial(_run_fused, options, weights, any(block[6] for block in blocks))

@@ -41,6 +41,7 @@ def _read_sources() -> dict[str, bytes]:
 
 _SOURCES = _read_sources()
 _loaded: dict[str, "ExecutionEngine"] = {}
+_engines: list["ExecutionEngine"] = []  # code is never freed, as its addresses are handed out
 _failures: dict[str, str] = {}
 _lock = threading.RLock()
 if sys.platform == "linux":  # a child must not inherit a compiler that is half-way through
@@ -127,7 +128,7 @@ def _link(module: str, code: bytes) -> None:
     engine.finalize_object()
     for name in (symbol(module, "product"), symbol(module, "copy")) if module == "product" else ():
         binding.add_symbol(name, engine.get_function_address(name))
-    engine.detach()  # the code stays for good, as other kernels and other threads may be calling it
+    _engines.append(engine)
     _loaded[module] = engine
 
 

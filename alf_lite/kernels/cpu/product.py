@@ -184,10 +184,13 @@ def copy(rows: int, columns: int, source: int, source_row: int, source_column: i
                 j += LANES
             store(out + i * out_row + last, load(source + i * source_row + last))
     elif last >= 0 and source_row == 1 and rows >= 4:
-        for column in range(0, columns, LANES):
+        for line in range(0, columns, 16):  # a cache line of each row at a time
             for row in range(0, rows, 4):
-                i, j = min(row, rows - 4), min(column, last)
+                i, j = min(row, rows - 4), min(line, last)
                 _transpose(source + i + j * source_column, source_column, out + i * out_row + j, out_row)
+                if LANES == 8 and j < last:
+                    j = min(j + LANES, last)
+                    _transpose(source + i + j * source_column, source_column, out + i * out_row + j, out_row)
     else:
         for j in range(columns):
             for i in range(rows):
