@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.core import axes
+from alf_lite.core.gradient_hooks import member_hooks
 from alf_lite.core.graph import STRUCTURE, PerMember, all_tensors, clone, rebuild, with_members
 from alf_lite.core.record import describe, shape_of
 from alf_lite.core.stacking import as_ensemble
@@ -49,6 +50,9 @@ def shard_members(ensemble: nn.Module, mesh: Any = None) -> "Sharded":
     devices = [tensor.device.type for _, tensor in all_tensors(ensemble)] or ["cpu"]
     if "meta" in devices:
         raise ValueError("an ensemble on the meta device has no weights to shard; build it on the CPU")
+    for path, tensor in all_tensors(ensemble):
+        if member_hooks(tensor):
+            raise ValueError(f"the members have gradient hooks on {path!r}, which sharding would lose; remove them")
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("shard_members needs a process group; call torch.distributed.init_process_group() first")
     if any(isinstance(tensor, DTensor) for _, tensor in all_tensors(ensemble)):
@@ -153,7 +157,7 @@ class Sharded(nn.Module):
 
     @contextlib.contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
-        """Keep members on different ranks from drawing alike, and the generators of like-seeded ranks in step."""
+        """Give each rank's members different noise, and keep the generators of ranks with one seed in step."""
         seed = int(torch.randint(2**62, (), device="cpu")) + self._share.mesh.get_local_rank()
         on_cuda = self._share.mesh.device_type == "cuda"
         with torch.random.fork_rng(devices=[torch.cuda.current_device()] if on_cuda else []):

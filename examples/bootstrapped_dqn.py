@@ -1,7 +1,7 @@
 """Bootstrapped DQN with randomised priors (Osband et al., 2016 and 2018).
 
 Each head is a Q-network plus a frozen random one, and learns from its own share of the transitions. One head,
-drawn at random, acts greedily for a whole episode. That is all the exploration: there is no epsilon.
+chosen at random, acts greedily for a whole episode. That is all the exploration: there is no epsilon.
 
     scripts/example bootstrapped_dqn
     scripts/example bootstrapped_dqn --gin_param=WithPrior.scale=10
@@ -65,7 +65,7 @@ class Agent:
         self.cfg = cfg
         # Not a QNetwork: its output weights start near zero, which would leave the prior flat.
         head = WithPrior(EncodingNetwork(from_gym_space(observations), last_layer_size=actions.n))
-        self.heads = head.make_parallel(cfg.heads)  # draws a new prior for each head, too
+        self.heads = head.make_parallel(cfg.heads)  # each head gets a new prior, too
         self.targets = copy.deepcopy(self.heads)
         self.optimizer = torch.optim.Adam(self.heads.network.parameters(), cfg.lr, fused=True)
 

@@ -29,7 +29,7 @@ def main(members: int, steps: int, checkpoint: Path | None) -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     is_first = dist.get_rank() == 0
-    torch.manual_seed(0)  # so that all ranks draw the same batches
+    torch.manual_seed(0)  # so that all ranks sample the same batches
 
     network = EncodingNetwork(TensorSpec((1,)), fc_layer_params=(64, 64), activation=torch.tanh, last_layer_size=1)
     ensemble = shard_members(network.make_parallel(members), init_device_mesh(device, (dist.get_world_size(),)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from alf_lite import distributed, make_parallel
+from alf_lite import distributed, make_parallel, stack
 from alf_lite.distributed import shard_members
 from tests.probes import run_python
 
@@ -63,6 +63,10 @@ def test_what_cannot_be_sharded_is_refused():
         shard_members(nn.Linear(4, 2))
     with pytest.raises(ValueError, match="meta device"):
         shard_members(make_parallel(nn.Linear(4, 2), 3).to("meta"))
+    hooked = nn.Linear(4, 2)
+    hooked.bias.register_hook(torch.neg)
+    with pytest.raises(ValueError, match="gradient hooks on 'bias'"):
+        shard_members(stack([hooked, hooked]))
     with pytest.raises(RuntimeError, match="init_process_group"):
         shard_members(make_parallel(nn.Linear(4, 2), 3))
 

@@ -1,5 +1,6 @@
 """Each example learns at a small size when run as a script, and refuses a bad binding with one message."""
 
+import functools
 import os
 import re
 import subprocess
@@ -10,9 +11,11 @@ import gymnasium as gym
 import pytest
 import torch
 from matplotlib.image import imread
+from torch import nn
 
 import alf_lite
-from examples import bootstrapped_dqn, dynamics, population, redq
+from benchmarks import seeds
+from examples import bootstrapped_dqn, dynamics, population, ppo_seeds, redq
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -62,6 +65,55 @@ def test_population_learns(tmp_path):
     output = run("population", tmp_path, members=8, replaced=2, rounds=10)
     assert result(output, "Fixed rates") < 0.15  # the variance of the target is about 0.5
     assert result(output, "Exploit and explore") < 0.15
+
+
+@pytest.mark.filterwarnings("error::alf_lite.LoopWarning")
+def test_every_seed_of_ppo_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ppo_seeds.main([], ["ppo_seeds.seeds=3", "ppo_seeds.steps=6000"])
+    printed = capsys.readouterr()
+    returns = re.search(r"each seed: (.*)", printed.out)[1].split()
+    assert len(returns) == 3 and min(map(float, returns)) > 50  # about 22 for random actions
+    assert "100%" in printed.err and imread(tmp_path / "ppo_seeds.png").std() > 0
+
+
+def small_ppo(**settings):
+    alf_lite.load_config([EXAMPLES / "ppo_seeds.gin"])
+    return ppo_seeds.Settings(**{"seeds": 2, "environments": 2, "rollout_steps": 5, "epochs": 1} | settings)
+
+
+def test_no_seed_of_ppo_affects_another():
+    def run(scale):
+        agents, envs = ppo_seeds.build(cfg)
+        envs.obs[:, 1] *= scale
+        torch.manual_seed(0)
+        batch = ppo_seeds.collect(cfg, agents, envs)
+        batch.target[:, 1] *= scale
+        ppo_seeds.update(cfg, agents, alf_lite.optim.Adam(agents.parameters()), batch)
+        return [alf_lite.member(agents, i).state_dict() for i in range(2)]
+
+    cfg = small_ppo(minibatches=2)
+    usual, disturbed = run(1), run(100)
+    torch.testing.assert_close(usual[0], disturbed[0], rtol=0, atol=0)
+    assert not any(usual[1][name].equal(disturbed[1][name]) for name in ("normaliser.var", "critic.0.weight"))
+
+
+def test_ppo_values_the_state_at_a_time_limit_and_skips_the_reset():
+    cfg = small_ppo(gamma=0.5, gae_lambda=1.0, reward_scale=1.0)
+    agents, envs = ppo_seeds.build(cfg)
+    envs.envs.max_episode_steps = 2
+    nn.init.zeros_(agents.critic[4].weight)
+    nn.init.constant_(agents.critic[4].bias, 8.0)
+    batch = ppo_seeds.collect(cfg, agents, envs)
+    assert batch.counts[::2, 0].tolist() == [1, 1, 0, 1, 1]
+    assert batch.target[batch.counts[:, 0] > 0][::2, 0].tolist() == [3.5, 5, 3.5, 5]
+
+
+def test_the_benchmark_of_ppo_runs_both_sides(monkeypatch):
+    monkeypatch.setattr(seeds, "Settings", functools.partial(ppo_seeds.Settings, seeds=2, rollout_steps=2, epochs=1))
+    monkeypatch.setattr(seeds.timing, "_TURN", 1e-9)
+    rows = list(seeds.measure(torch.device("cpu"), rounds=1))
+    assert [len(row) for row in rows] == [len(seeds.HEADER)] * 4
 
 
 def test_the_worst_member_takes_the_weights_of_the_best_and_a_rate_near_its_own():
@@ -115,6 +167,9 @@ def test_a_time_limit_is_not_a_terminal_state(monkeypatch, example, task, method
         (bootstrapped_dqn, "bootstrapped_dqn.gamma='high'", "gamma must be a number in (0, 1], got 'high'"),
         (bootstrapped_dqn, "bootstrapped_dqn.env_id='Pendulum-v1'", "discrete actions"),
         (bootstrapped_dqn, "QNetwork.fc_layer_params=(8,)", "QNetwork.fc_layer_params"),
+        (ppo_seeds, "ppo_seeds.gamma=2", "gamma must be a number from 0 to 1, got 2"),
+        (ppo_seeds, "ppo_seeds.steps=10", "steps must be an integer of at least 512, got 10"),
+        (ppo_seeds, "ppo_seeds.env_id='Pendulum-v1'", "discrete actions"),
         (population, "population.replaced=9", "replaced must be an integer from 1 to 8, got 9"),
         (population, "population.min_lr=0", "min_lr must be a positive number, got 0"),
     ],

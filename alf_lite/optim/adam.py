@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from alf_lite import _torch
 from alf_lite.core.stacking import check_index
-from alf_lite.errors import check_int
+from alf_lite.errors import check_bool, check_int
 from alf_lite.optim.plan import Plan
 from alf_lite.optim.resting import clear_gradient
 from alf_lite.optim.settings import (
@@ -219,8 +219,7 @@ class Adam(_torch.OptimizerProtocols, torch.optim.Optimizer):
 def _checked(group: Group) -> Settings:
     """The settings that a new group was given, in the form that it holds them."""
     for name in _SWITCHES:
-        if not isinstance(group[name], int):
-            raise TypeError(f"{name} must be True or False, got {group[name]!r}")
+        group[name] = check_bool(name, group[name])
     given = group["lr"], *_pair(group["betas"]), group["eps"], group["weight_decay"]
     names = "lr", *Settings._fields[2:]
     lr, *others = (check_setting(name, v, group["params"], _limit(name)) for name, v in zip(names, given, strict=True))

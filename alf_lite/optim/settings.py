@@ -131,6 +131,10 @@ class RecordedGroup(Group):
     def __setitem__(self, name: str, value: object) -> None:
         self.update({name: value})
 
+    def __ior__(self, other: Any) -> "RecordedGroup":  # type: ignore[misc, override]
+        self.update(other)
+        return self
+
     def update(self, *args: Any, **kwargs: Any) -> None:
         group, kept = {**self, **dict(*args, **kwargs)}, []
         for old, new, tensor in zip(read_settings(self), read_settings(group), self._tensors, strict=True):
