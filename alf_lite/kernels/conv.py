@@ -22,7 +22,7 @@ from alf_lite.kernels.layout import channels_last
 from alf_lite.kernels.shapes import check_stacked, check_weight
 
 MAX_PATCHES = 100_000
-"""The compiled form takes images whose patches hold at most this many floats, so that they stay in the cache."""
+"""A shared image whose patches hold more floats than this is faster as one oneDNN convolution with all the filters."""
 
 Setting: TypeAlias = int | str | Sequence[int]
 
@@ -65,8 +65,9 @@ def _options(
     if min(down, across) < 1 or min(top, left) < 0 or _pair(dilation) != (1, 1):
         return None
     height, width = (x.shape[3] + 2 * top - kernel[0]) // down + 1, (x.shape[4] + 2 * left - kernel[1]) // across + 1
-    small = height > 0 and width > 0 and height * width * weight.shape[2:].numel() <= MAX_PATCHES
-    return f"{down} {across} {top} {left}" if small and ready(compiled.KERNELS) else None
+    if height < 1 or width < 1 or (is_shared(x) and height * width * weight.shape[2:].numel() > MAX_PATCHES):
+        return None
+    return f"{down} {across} {top} {left}" if ready(compiled.KERNELS) else None
 
 
 def _pair(setting: Setting) -> tuple[int, ...]:

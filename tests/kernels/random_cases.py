@@ -125,7 +125,10 @@ def check_convolution(seed, spoil=None):
     batch, n, channels = draw.choice([1, 2, 7, 13]), draw.choice([1, 2, 5]), draw.choice([1, 2, 3, 8, 17])
     filters, kernel = draw.choice([1, 3, 8, 16, 21, 70]), [draw.randint(1, 4) for _ in range(2)]
     stride, padding = (tuple(draw.choice(some) for _ in range(2)) for some in ([1, 1, 2, 3], [0, 0, 1, 2]))
-    sides = [max(size - 2 * pad + draw.randint(0, 9), 1) for size, pad in zip(kernel, padding, strict=True)]
+    sides = [
+        max(size - 2 * pad + draw.choice([0, 1, 2, 4, 7, 9, 16, 25]), 1)
+        for size, pad in zip(kernel, padding, strict=True)
+    ]
     x, weight = memory.normal(batch, 1 if shared else n, channels, *sides), memory.normal(n, filters, channels, *kernel)
     if spoil:
         spoil(x)

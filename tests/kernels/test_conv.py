@@ -14,7 +14,7 @@ from alf_lite.kernels.cpu.loading import ready
 @pytest.fixture(params=["grouped", "shared", "grouped, compiled", "shared, compiled"])
 def path(request, tuned, monkeypatch):
     if "compiled" not in request.param:
-        monkeypatch.setattr(conv, "MAX_PATCHES", 0)
+        monkeypatch.setattr(conv, "ready", lambda kernels: False)
     return request.param
 
 

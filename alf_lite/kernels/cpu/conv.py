@@ -1,10 +1,11 @@
-"""Launches a small convolution in two dimensions, as the passes of a ``Routine``.
+"""Launches a convolution in two dimensions, as the passes of a ``Routine``.
 
 The options are the strides, the paddings and whether ReLU follows, as five integers. The inputs are ``x`` as
 ``[B, n, C, H, W]``, the weight and the bias. None of them is empty, and the filters fit the padded image.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from alf_lite.kernels.cpu.loading import LANES
 from alf_lite.kernels.routine import Tensors
 
 KERNELS = "conv_kernels"
-ROWS = 48
-"""Small images go into one product together, up to this many patches."""
+ROWS = 64
+"""About how many patches go into one product."""
 
 
 class Call(NamedTuple):
@@ -45,7 +46,8 @@ class Call(NamedTuple):
     stride: int
     """From one patch to the next. Two vectors come before each, and end in the 1 that meets the bias."""
     images: int
-    """How many go into one product."""
+    band: int
+    """How many images, and how many of the output's lines in each, go into one product."""
     image: int
     """The floats of scratch space for a padded image."""
     each: int
@@ -104,8 +106,9 @@ def _sizes(options: str, shape: Sequence[int], weight: Sequence[int]) -> Call:
     size, lanes, pixels = channels * kernel[0] * kernel[1], padded(filters), sides[0] * sides[1]
     stride, images = padded(size) + 2 * LANES, max(ROWS // max(pixels, 1), 1)
     image = padded((height + 2 * top) * (width + 2 * left) * channels) + 2 * LANES
-    each = 2 * image + 2 * lanes * stride + images * pixels * (stride + 2 * lanes) + 2 * LANES
-    return Call(*shape, filters, *kernel, *settings, *sides, size, lanes, stride, images, image, each)
+    band = math.ceil(sides[0] / max(round(pixels / ROWS), 1))
+    each = 2 * (image + lanes * stride + LANES) + images * (band * sides[1] * (stride + lanes) + pixels * lanes)
+    return Call(*shape, filters, *kernel, *settings, *sides, size, lanes, stride, images, band, image, each)
 
 
 def _launch(c: Call, tasks: list[str], inputs: Tensors, y: Tensor | None, *grads: Tensor | None) -> None:

@@ -1,7 +1,8 @@
 """A convolution as the product of an image's patches with the filters, which lie on the vector lanes.
 
-An image is first copied with its channels innermost, so that each row of a patch is one run of floats. The patches of
-a few images stay in the cache, and are cut again for the backward pass.
+An image is first copied with its channels innermost, so that each row of a patch is one run of floats. One product
+takes a few small images, or a band of a large one's output lines, so the patches stay in the cache. They are cut again
+for the backward pass.
 """
 
 from alf_lite.kernels.cpu.conv import Call
@@ -17,26 +18,31 @@ _read = reader(Call)
 @inline
 def _prepare(c: Call, worker: int) -> tuple[int, int, int, int]:
     """Places for a padded image, the first patch, the outputs by pixel, and the rest."""
-    image, rows = c.scratch + worker * c.each, c.images * c.out_height * c.out_width
+    image, rows = c.scratch + worker * c.each, c.images * c.band * c.out_width
     patches = image + c.image + LANES
     clear(image, c.image + rows * (c.stride + c.lanes) + LANES)
     return image, patches, patches + rows * c.stride, patches + rows * (c.stride + c.lanes)
 
 
 @jit
-def _cut(c: Call, member: int, row: int, image: int, patches: int) -> None:
-    """Write the patches of one image."""
+def _stage(c: Call, member: int, row: int, image: int) -> None:
+    """Copy an image inside its padding."""
     line, x = (c.width + 2 * c.left) * c.channels, c.x + row * c.x_row + member * c.x_member
     inside = image + c.top * line + c.left * c.channels
     if c.x_channel == 1 and c.x_across == c.channels:
         copy(c.height, c.width * c.channels, x, c.x_down, 1, inside, line)
-    elif c.left == 0 and c.x_down == c.width * c.x_across:
-        copy(c.height * c.width, c.channels, x, c.x_across, c.x_channel, inside, c.channels)
     else:
-        for u in range(c.height):
-            copy(c.width, c.channels, x + u * c.x_down, c.x_across, c.x_channel, inside + u * line, c.channels)
-    run, step = c.kernel_width * c.channels, c.across * c.channels
-    for u in range(c.out_height):
+        lines = max(64 // c.width, 1) if c.left == 0 and c.x_down == c.width * c.x_across else 1
+        for u in range(0, c.height, lines):
+            pixels = min(lines, c.height - u) * c.width
+            copy(pixels, c.channels, x + u * c.x_down, c.x_across, c.x_channel, inside + u * line, c.channels)
+
+
+@jit
+def _cut(c: Call, image: int, start: int, stop: int, patches: int) -> None:
+    """Write the patches of the output's lines from ``start`` to ``stop``."""
+    line, run, step = (c.width + 2 * c.left) * c.channels, c.kernel_width * c.channels, c.across * c.channels
+    for u in range(start, stop):
         for v in range(c.out_width):
             source, target = image + u * c.down * line + v * step, patches
             for _ in range(c.kernel_height):
@@ -53,24 +59,37 @@ def _cut(c: Call, member: int, row: int, image: int, patches: int) -> None:
 
 
 @jit
-def _paste(c: Call, patches: int, image: int, out: int) -> None:
-    """The reverse of ``_cut``: add up the gradients of one image's patches."""
+def _patches(c: Call, member: int, first: int, count: int, start: int, stop: int, image: int, space: int) -> int:
+    """Where the 1 of the first patch lies, for these lines of ``count`` images, once they are cut."""
+    if c.patches:
+        return c.patches + (first * c.out_height + start) * c.out_width * c.stride - 1
+    for i in range(count):
+        if start == 0:
+            _stage(c, member, first + i, image)
+        _cut(c, image, start, stop, space + i * c.out_height * c.out_width * c.stride)
+    return space - 1
+
+
+@jit
+def _paste(c: Call, patches: int, start: int, stop: int, image: int, out: int) -> None:
+    """The reverse of ``_cut``: add up the patches' gradients. After an image's last line, write it to ``out``."""
     line, run, step = (c.width + 2 * c.left) * c.channels, c.kernel_width * c.channels, c.across * c.channels
-    clear(image, c.image)
-    for v in range(c.out_width):
+    clear(image, c.image if start == 0 else 0)
+    for u in range(start, stop):
         for k in range(c.kernel_height):
             for j in range(0, run, LANES):
-                source, target = patches + v * c.stride + k * run + j, image + k * line + v * step + j
-                inside = lanes_below(run - j)
-                for u in range(c.out_height):  # the places of one column do not overlap, so no load waits for a store
-                    at = target + u * c.down * line
-                    store(at, load(at) + where(inside, load(source + u * c.out_width * c.stride), 0))
-    image, pixels = image + c.top * line + c.left * c.channels, c.height * c.width
-    if c.left == 0:
-        copy(c.channels, pixels, image, 1, c.channels, out, pixels)
-    else:
-        for u in range(c.height):
-            copy(c.channels, c.width, image + u * line, 1, c.channels, out + u * c.width, pixels)
+                source, target, inside = (
+                    patches + k * run + j,
+                    image + (u * c.down + k) * line + j,
+                    lanes_below(run - j),
+                )
+                for v in range(c.out_width):
+                    store(target + v * step, load(target + v * step) + where(inside, load(source + v * c.stride), 0))
+        patches += c.out_width * c.stride
+    image, lines = image + c.top * line + c.left * c.channels, max(64 // c.width, 1) if c.left == 0 else 1
+    for u in range(0, c.height if stop == c.out_height else 0, lines):
+        pixels = min(lines, c.height - u) * c.width
+        copy(c.channels, pixels, image + u * line, 1, c.channels, out + u * c.width, c.height * c.width)
 
 
 @jit
@@ -87,16 +106,8 @@ def cut(worker: int, workers: int, arguments: int) -> None:
     c = _read(arguments, 0)
     (start, stop), image = share(c.batch, worker, workers), _prepare(c, worker)[0]
     for row in range(start, stop):
-        _cut(c, 0, row, image, c.patches + row * c.out_height * c.out_width * c.stride)
-
-
-@inline
-def _patches(c: Call, member: int, first: int, count: int, image: int, space: int) -> int:
-    """Where the 1 of the first patch of these images lies, once they are cut."""
-    size = c.out_height * c.out_width * c.stride
-    for i in range(0 if c.patches else count):
-        _cut(c, member, first + i, image, space + i * size)
-    return (c.patches + first * size if c.patches else space) - 1
+        _stage(c, 0, row, image)
+        _cut(c, image, 0, c.out_height, c.patches + row * c.out_height * c.out_width * c.stride)
 
 
 @task
@@ -114,11 +125,13 @@ def forward(worker: int, workers: int, arguments: int) -> None:
             pack(1, c.filters, c.bias + member * c.filters if c.bias else filters, 0, 1, matrix, 0, height)
             _arrange(c, member, filters)
             pack(c.size, c.filters, filters, 1, c.size, matrix, 1, height)
-        own = _patches(c, member, first, count, image, patches)
-        multiply(count * pixels, height, c.lanes, own, c.stride, matrix, 0, height, outputs, c.lanes, mode)
-        for i in range(count):
-            y = c.y + (start + i) * c.filters * pixels
-            copy(c.filters, pixels, outputs + i * pixels * c.lanes, 1, c.lanes, y, pixels)
+        for u in range(0, c.out_height, c.band):
+            end = min(u + c.band, c.out_height)
+            own, some = _patches(c, member, first, count, u, end, image, patches), (end - u) * c.out_width
+            multiply(count * some, height, c.lanes, own, c.stride, matrix, 0, height, outputs, c.lanes, mode)
+            for i in range(count):
+                y = c.y + (start + i) * c.filters * pixels + u * c.out_width
+                copy(c.filters, some, outputs + i * some * c.lanes, 1, c.lanes, y, pixels)
         start, before = start + count, member
 
 
@@ -136,29 +149,36 @@ def backward(worker: int, workers: int, arguments: int) -> None:
     c = _read(arguments, 0)
     start, stop = share(c.n * c.batch, worker, workers)
     image, patches, grads, image_grad = _prepare(c, worker)
-    pixels, before, matrix = c.out_height * c.out_width, -1, image_grad + c.image
+    pixels, before, matrix, mode = c.out_height * c.out_width, -1, image_grad + c.image, SET
     spare, size, columns = matrix + c.filters * c.stride, c.filters * pixels, c.stride - 2 * LANES
     while start < stop:
         member, first = divmod(start, c.batch)
-        count = min(c.batch - first, stop - start, c.images)
-        rows = count * pixels
-        for i in range(count):
-            source = c.y_grad + (start + i) * size
-            if c.relu:
-                _through_relu(c.y + (start + i) * size, source, size, spare)
-            copy(pixels, c.filters, spare if c.relu else source, 1, pixels, grads + i * pixels * c.lanes, c.lanes)
-        if c.slots:
-            own = _patches(c, member, first, count, image, patches)
-            slot, mode = c.slots + (member + worker) * (c.size + 1) * c.lanes, ADD if member == before else SET
-            product(c.size + 1, rows, c.lanes, own, 1, c.stride, grads, c.lanes, 1, slot, c.lanes, 0, mode)
-        if c.x_grad:
-            if member != before:
+        count, y_grad = min(c.batch - first, stop - start, c.images), c.y_grad + start * size
+        if member != before:
+            mode = SET
+            if c.x_grad:
                 _arrange(c, member, spare)
                 pack(c.filters, c.size, spare, c.size, 1, matrix, 0, c.filters)
-            multiply(rows, c.filters, columns, grads, c.lanes, matrix, 0, c.filters, patches, c.stride, SET)
+        if c.relu:
+            _through_relu(c.y + start * size, y_grad, count * size, spare)
+            y_grad = spare
+        for u in range(0, c.out_height, c.band):
+            end = min(u + c.band, c.out_height)
+            some = (end - u) * c.out_width
             for i in range(count):
-                out = c.x_grad + (start + i) * c.channels * c.height * c.width
-                _paste(c, patches + i * pixels * c.stride, image_grad, out)
+                copy(
+                    some, c.filters, y_grad + i * size + u * c.out_width, 1, pixels, grads + i * some * c.lanes, c.lanes
+                )
+            if c.slots:
+                own = _patches(c, member, first, count, u, end, image, patches)
+                slot = c.slots + (member + worker) * (c.size + 1) * c.lanes
+                product(c.size + 1, count * some, c.lanes, own, 1, c.stride, grads, c.lanes, 1, slot, c.lanes, 0, mode)
+                mode = ADD
+            if c.x_grad:
+                multiply(count * some, c.filters, columns, grads, c.lanes, matrix, 0, c.filters, patches, c.stride, SET)
+                for i in range(count):
+                    out = c.x_grad + (start + i) * c.channels * c.height * c.width
+                    _paste(c, patches + i * some * c.stride, u, end, image_grad, out)
         start, before = start + count, member
 
 
