@@ -21,9 +21,6 @@ from alf_lite.kernels.cpu.loading import ready
 from alf_lite.kernels.layout import channels_last
 from alf_lite.kernels.shapes import check_stacked, check_weight
 
-MAX_PATCHES = 100_000
-"""A shared image whose patches hold more floats than this is faster as one oneDNN convolution with all the filters."""
-
 Setting: TypeAlias = int | str | Sequence[int]
 
 _ORDINARY = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -64,10 +61,8 @@ def _options(
     (down, across), (top, left), kernel = _pair(stride), _pair(padding), weight.shape[3:]
     if min(down, across) < 1 or min(top, left) < 0 or _pair(dilation) != (1, 1):
         return None
-    height, width = (x.shape[3] + 2 * top - kernel[0]) // down + 1, (x.shape[4] + 2 * left - kernel[1]) // across + 1
-    if height < 1 or width < 1 or (is_shared(x) and height * width * weight.shape[2:].numel() > MAX_PATCHES):
-        return None
-    return f"{down} {across} {top} {left}" if ready(compiled.KERNELS) else None
+    fits = x.shape[3] + 2 * top >= kernel[0] and x.shape[4] + 2 * left >= kernel[1]
+    return f"{down} {across} {top} {left}" if fits and ready(compiled.KERNELS) else None
 
 
 def _pair(setting: Setting) -> tuple[int, ...]:

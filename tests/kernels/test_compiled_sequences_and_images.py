@@ -68,7 +68,7 @@ def test_every_thread_has_work(name, n):
     with memory.in_use():
         torch.set_num_threads(16)
         ensemble.unroll(torch.randn(shape))[0].sum().backward()
-    assert [call[1:] for call in memory.launched if call[1] != "cut"] == [
+    assert [call[1:] for call in memory.launched] == [
         ("forward", 16),
         ("backward", 16),
         ("gather", 16),

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from alf_lite.kernels.cpu import launch
@@ -22,13 +23,19 @@ ROWS = 64
 
 
 class Call(NamedTuple):
-    """The arguments of the tasks. What a task does not use is 0."""
+    """The arguments of the tasks. What a task does not use is 0.
+
+    Members that share their images are merged into one, with all their filters, so that patches are cut once.
+    """
 
     batch: int
     n: int
     channels: int
     height: int
     width: int
+    merged: int
+    own: int
+    """The filters of one member."""
     filters: int
     kernel_height: int
     kernel_width: int
@@ -63,8 +70,6 @@ class Call(NamedTuple):
     y: int = 0
     """``[n, B, filters, pixels]``, as is its gradient."""
     scratch: int = 0
-    patches: int = 0
-    """Those of all the images, if the members share them."""
     slots: int = 0
     y_grad: int = 0
     x_grad: int = 0
@@ -79,9 +84,8 @@ def allocate(options: str, inputs: Tensors, taped: bool) -> list[Tensor]:
 
 
 def forward(options: str, inputs: Tensors, taped: bool) -> list[Tensor]:
-    c = _sizes(options, inputs[0].shape, inputs[1].shape)
-    y = _by_member(c.batch, c.n, c.filters, c.out_height, c.out_width)
-    _launch(c, ["cut", "forward"], inputs, y)
+    (y,) = allocate(options, inputs, taped)
+    c = _launch(options, ["forward"], inputs, y)
     # ReLU's backward pass reads the output, as torch's does, so it is fused only outside torch.compile.
     return [y, y] if taped and c.relu else [y]
 
@@ -92,44 +96,52 @@ def backward(
     found = [_by_member(*inputs[0].shape) if wanted[0] else None]
     found += [launch.empty(*t.shape) if want else None for t, want in zip(inputs[1:], wanted[1:], strict=True)]
     y_grad, *y = [dense(t.transpose(0, 1)).transpose(0, 1) for t in (*grads, *tape)]
-    tasks = ["cut", "backward", "gather"] if any(wanted[1:]) else ["backward"]
-    _launch(_sizes(options, inputs[0].shape, inputs[1].shape), tasks, inputs, y[0] if y else None, y_grad, *found)
+    tasks = ["backward", "gather"] if any(wanted[1:]) else ["backward"]
+    _launch(options, tasks, inputs, y[0] if y else None, y_grad, *found)
     return found
 
 
 @functools.lru_cache(256)
-def _sizes(options: str, shape: Sequence[int], weight: Sequence[int]) -> Call:
+def _sizes(options: str, shape: Sequence[int], weight: Sequence[int], shared: bool) -> Call:
     """The arguments that follow from the shapes of ``x`` and the weight."""
     settings = down, across, top, left, _ = [*map(int, options.split())]
-    (_, _, channels, height, width), (_, filters, _, *kernel) = shape, weight
+    (batch, n, channels, height, width), (_, own, _, *kernel) = shape, weight
     sides = (height + 2 * top - kernel[0]) // down + 1, (width + 2 * left - kernel[1]) // across + 1
-    size, lanes, pixels = channels * kernel[0] * kernel[1], padded(filters), sides[0] * sides[1]
+    merged = n if shared else 1
+    size, lanes, pixels = channels * kernel[0] * kernel[1], padded(merged * own), sides[0] * sides[1]
     stride, images = padded(size) + 2 * LANES, max(ROWS // max(pixels, 1), 1)
     image = padded((height + 2 * top) * (width + 2 * left) * channels) + 2 * LANES
     band = math.ceil(sides[0] / max(round(pixels / ROWS), 1))
-    each = 2 * (image + lanes * stride + LANES) + images * (band * sides[1] * (stride + lanes) + pixels * lanes)
-    return Call(*shape, filters, *kernel, *settings, *sides, size, lanes, stride, images, band, image, each)
+    each = 2 * (image + lanes * stride + LANES) + images * band * sides[1] * (stride + lanes + padded(own))
+    given = batch, n // merged, channels, height, width, merged, own, merged * own, *kernel, *settings
+    return Call(*given, *sides, size, lanes, stride, images, band, image, each)
 
 
-def _launch(c: Call, tasks: list[str], inputs: Tensors, y: Tensor | None, *grads: Tensor | None) -> None:
-    """Check every tensor against the sizes, and run the tasks."""
+def _launch(
+    options: str,
+    tasks: list[str],
+    inputs: Tensors,
+    y: Tensor | None,
+    y_grad: Tensor | None = None,
+    *grads: Tensor | None,
+) -> Call:
+    """Check every tensor against the sizes of ``x`` and the weight, and run the tasks."""
     x, weight, bias = readable(inputs[0]), dense(inputs[1]), None if inputs[2] is None else dense(inputs[2])
-    rows, out = c.batch * c.out_height * c.out_width, (c.batch, c.n, c.filters, c.out_height, c.out_width)
-    shapes = (c.n, c.filters, c.channels, c.kernel_height, c.kernel_width), (c.n, c.filters)
-    workers = min(launch.workers_for(rows * c.n * (c.size + 8) * c.lanes), c.batch * c.n)
-    # Shared images are cut once, unless their patches would take more memory than twice the output.
-    once = "cut" in tasks and c.n > 1 and x.stride(1) == 0 and c.size <= 2 * c.n * c.filters
-    scratch, patches = launch.empty(workers * c.each), launch.empty(LANES + rows * c.stride) if once else None
+    (batch, n, *_), x_grad = x.shape, grads[0] if grads else None
+    c = _sizes(options, x.shape, weight.shape, x.stride(1) == 0 and x_grad is None and batch >= torch.get_num_threads())
+    out, shapes = (batch, n, c.own, c.out_height, c.out_width), ((n, c.own, c.channels, *weight.shape[3:]), (n, c.own))
+    workers = min(launch.workers_for(batch * c.n * c.out_height * c.out_width * (c.size + 8) * c.lanes), batch * c.n)
+    scratch = launch.empty(workers * c.each)
     slots = launch.empty((c.n + workers - 1) * (c.size + 1) * c.lanes) if "gather" in tasks else None
     arguments = [
         *c[: Call._fields.index("weight")],
         *(address(weight, shapes[0]), address(bias, shapes[1]), address(x), *x.stride(), address(y, out)),
-        *(address(scratch), once and address(patches) + LANES, address(slots)),
-        *(map(address, grads, (out, x.shape, *shapes)) if grads else (0, 0, 0, 0)),
+        *(address(scratch), address(slots), address(y_grad, out)),
+        *(map(address, grads, (x.shape, *shapes)) if grads else (0, 0, 0)),
     ]
     for task in tasks:
-        if once or task != "cut":
-            launch.launch(KERNELS, task, workers, arguments)
+        launch.launch(KERNELS, task, workers, arguments)
+    return c
 
 
 def _by_member(batch: int, n: int, channels: int, height: int, width: int) -> Tensor:

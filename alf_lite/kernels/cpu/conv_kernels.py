@@ -59,15 +59,12 @@ def _cut(c: Call, image: int, start: int, stop: int, patches: int) -> None:
 
 
 @jit
-def _patches(c: Call, member: int, first: int, count: int, start: int, stop: int, image: int, space: int) -> int:
-    """Where the 1 of the first patch lies, for these lines of ``count`` images, once they are cut."""
-    if c.patches:
-        return c.patches + (first * c.out_height + start) * c.out_width * c.stride - 1
+def _patches(c: Call, member: int, first: int, count: int, start: int, stop: int, image: int, out: int) -> None:
+    """Write the patches for these lines of ``count`` images."""
     for i in range(count):
         if start == 0:
             _stage(c, member, first + i, image)
-        _cut(c, image, start, stop, space + i * c.out_height * c.out_width * c.stride)
-    return space - 1
+        _cut(c, image, start, stop, out + i * c.out_height * c.out_width * c.stride)
 
 
 @jit
@@ -101,16 +98,6 @@ def _arrange(c: Call, member: int, out: int) -> None:
 
 
 @task
-def cut(worker: int, workers: int, arguments: int) -> None:
-    """Write the patches of all the images, where the members share them."""
-    c = _read(arguments, 0)
-    (start, stop), image = share(c.batch, worker, workers), _prepare(c, worker)[0]
-    for row in range(start, stop):
-        _stage(c, 0, row, image)
-        _cut(c, image, 0, c.out_height, c.patches + row * c.out_height * c.out_width * c.stride)
-
-
-@task
 def forward(worker: int, workers: int, arguments: int) -> None:
     c = _read(arguments, 0)
     start, stop = share(c.n * c.batch, worker, workers)
@@ -127,21 +114,32 @@ def forward(worker: int, workers: int, arguments: int) -> None:
             pack(c.size, c.filters, filters, 1, c.size, matrix, 1, height)
         for u in range(0, c.out_height, c.band):
             end = min(u + c.band, c.out_height)
-            own, some = _patches(c, member, first, count, u, end, image, patches), (end - u) * c.out_width
-            multiply(count * some, height, c.lanes, own, c.stride, matrix, 0, height, outputs, c.lanes, mode)
-            for i in range(count):
-                y = c.y + (start + i) * c.filters * pixels + u * c.out_width
-                copy(c.filters, some, outputs + i * some * c.lanes, 1, c.lanes, y, pixels)
+            some = (end - u) * c.out_width
+            _patches(c, member, first, count, u, end, image, patches)
+            multiply(count * some, height, c.lanes, patches - 1, c.stride, matrix, 0, height, outputs, c.lanes, mode)
+            for m in range(c.merged):
+                for i in range(count):
+                    y = c.y + (m * c.batch + start + i) * c.own * pixels + u * c.out_width
+                    copy(c.own, some, outputs + i * some * c.lanes + m * c.own, 1, c.lanes, y, pixels)
         start, before = start + count, member
 
 
 @jit
-def _through_relu(y: int, y_grad: int, count: int, out: int) -> None:
-    whole = count - count % LANES
-    for i in range(0, whole, LANES):
-        store(out + i, where(load(y + i) <= 0, 0, load(y_grad + i)))
-    for i in range(whole, count):
-        put(out + i, 0.0 if get(y + i) <= 0 else get(y_grad + i))
+def _by_pixel(c: Call, at: int, some: int, spare: int, out: int) -> None:
+    """Write the gradient of ``some`` pixels of one output, from before its ReLU, with the filters innermost."""
+    pixels = c.out_height * c.out_width
+    if not c.relu:
+        copy(some, c.own, c.y_grad + at, 1, pixels, out, c.lanes)
+        return
+    runs, size = (1, c.own * some) if some == pixels else (c.own, some)
+    for run in range(runs):
+        y, y_grad, masked = c.y + at + run * pixels, c.y_grad + at + run * pixels, spare + run * size
+        for step in range(0, size if size >= LANES else 0, LANES):
+            j = min(step, size - LANES)
+            store(masked + j, where(load(y + j) <= 0, 0, load(y_grad + j)))
+        for j in range(size if size < LANES else 0):
+            put(masked + j, 0.0 if get(y + j) <= 0 else get(y_grad + j))
+    copy(some, c.own, spare, 1, some, out, c.lanes)
 
 
 @task
@@ -150,29 +148,40 @@ def backward(worker: int, workers: int, arguments: int) -> None:
     start, stop = share(c.n * c.batch, worker, workers)
     image, patches, grads, image_grad = _prepare(c, worker)
     pixels, before, matrix, mode = c.out_height * c.out_width, -1, image_grad + c.image, SET
-    spare, size, columns = matrix + c.filters * c.stride, c.filters * pixels, c.stride - 2 * LANES
+    spare, columns = matrix + c.filters * c.stride, c.stride - 2 * LANES
     while start < stop:
         member, first = divmod(start, c.batch)
-        count, y_grad = min(c.batch - first, stop - start, c.images), c.y_grad + start * size
+        count = min(c.batch - first, stop - start, c.images)
         if member != before:
             mode = SET
             if c.x_grad:
                 _arrange(c, member, spare)
                 pack(c.filters, c.size, spare, c.size, 1, matrix, 0, c.filters)
-        if c.relu:
-            _through_relu(c.y + start * size, y_grad, count * size, spare)
-            y_grad = spare
         for u in range(0, c.out_height, c.band):
             end = min(u + c.band, c.out_height)
             some = (end - u) * c.out_width
-            for i in range(count):
-                copy(
-                    some, c.filters, y_grad + i * size + u * c.out_width, 1, pixels, grads + i * some * c.lanes, c.lanes
-                )
+            for m in range(c.merged):
+                for i in range(count):
+                    at = (m * c.batch + start + i) * c.own * pixels + u * c.out_width
+                    _by_pixel(c, at, some, spare, grads + i * some * c.lanes + m * c.own)
             if c.slots:
-                own = _patches(c, member, first, count, u, end, image, patches)
+                _patches(c, member, first, count, u, end, image, patches)
                 slot = c.slots + (member + worker) * (c.size + 1) * c.lanes
-                product(c.size + 1, count * some, c.lanes, own, 1, c.stride, grads, c.lanes, 1, slot, c.lanes, 0, mode)
+                product(
+                    c.size + 1,
+                    count * some,
+                    c.lanes,
+                    patches - 1,
+                    1,
+                    c.stride,
+                    grads,
+                    c.lanes,
+                    1,
+                    slot,
+                    c.lanes,
+                    0,
+                    mode,
+                )
                 mode = ADD
             if c.x_grad:
                 multiply(count * some, c.filters, columns, grads, c.lanes, matrix, 0, c.filters, patches, c.stride, SET)
