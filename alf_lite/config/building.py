@@ -44,34 +44,26 @@ def refuse_unused_bindings() -> None:
 def built(files: Files, bindings: Bindings) -> Iterator[nn.Module]:
     """``from_config`` as a context, inside which gin's state is that of the files alone."""
     with internals.replaced({}):
-        yield _build(read(files, bindings, {}))
-
-
-def _build(origins: Origins) -> nn.Module:
-    for key in (Key(_ROOT, "network"), Key(_ROOT, "n")):
-        if key not in origins:
-            raise ConfigError(f"nothing binds {key}; write ensemble.network = @CriticNetwork() and ensemble.n = 10")
-    try:
-        result = ensemble()
-    except Exception as error:
-        raise ConfigError(_explain_failure(error, origins)) from error
-    _refuse_unused(origins)
-    return result
+        origins = read(files, bindings, {})
+        if missing := [name for name in ("network", "n") if Key(_ROOT, name) not in origins]:
+            advice = "write ensemble.network = @CriticNetwork() and ensemble.n = 10"
+            raise ConfigError(f"nothing binds ensemble.{missing[0]}; {advice}")
+        try:
+            result = ensemble()
+        except Exception as error:
+            raise ConfigError(_explain_failure(error, origins)) from error
+        _refuse_unused(origins)
+        yield result
 
 
 def _refuse_unused(origins: Origins) -> None:
-    unused = _unused(origins)
-    if unused:
+    if unused := _unused(origins):
         raise ConfigError(_explain_unused(unused[0], origins))
 
 
 def _unused(origins: Origins) -> list[Key]:
-    used = {
-        key
-        for call, parameters in internals.used_parameters().items()
-        for name, key in internals.keys_in_effect(call).items()
-        if name in parameters
-    }
+    calls = internals.used_parameters().items()
+    used = {key for call, names in calls for name, key in internals.keys_in_effect(call).items() if name in names}
     return [key for key in origins if key not in used]
 
 

@@ -68,10 +68,8 @@ def _freeze_leaf(leaf: Any) -> Any:
 
 def _owner_of_name(function: Any) -> Any:
     """What pickle would find under the name of ``function``."""
-    owner = sys.modules.get(getattr(function, "__module__", ""))
-    for name in getattr(function, "__qualname__", "").split("."):
-        owner = getattr(owner, name, None)
-    return owner
+    module, path = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
 
 
 def _from_wrapper(wrapper: Any, keywords: dict[str, Any]) -> Decorated:

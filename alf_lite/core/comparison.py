@@ -1,6 +1,5 @@
 """What a module's attributes refer to, and whether two modules have the same settings."""
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -9,7 +8,7 @@ import reprlib
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -111,24 +110,14 @@ def counterparts(a: nn.Module, b: nn.Module) -> dict[Any, Any]:
 
 
 def interchangeable(a: object, b: object, twins: dict[Any, Any]) -> bool:
-    """Whether one value can serve two members: as ``same``, but two generators differ and a class's ``==`` counts."""
-    return same(a, b, twins, _is_interchangeable)
+    """Whether one value can serve two members. It is ``same``, except that each generator equals only itself."""
+    return same(a, b, twins, generators_differ=True)
 
 
-def _is_interchangeable(a: Any, b: Any) -> bool | None:
-    if is_generator(a):
-        return False
-    if type(a) is type(b) and inspect.isfunction(type(a).__eq__) and _contents(a) is None:
-        with contextlib.suppress(Exception):  # as for a dataclass that holds tensors
-            return True if (a == b) is True else None
-    return None
-
-
-def same(a: object, b: object, twins: dict[Any, Any], decide: Callable[[Any, Any], bool | None] | None = None) -> bool:
+def same(a: object, b: object, twins: dict[Any, Any], generators_differ: bool = False) -> bool:
     """Whether two settings are equal, looking inside containers, closures and objects.
 
     A part of a module equals only its twin, whatever their weights are. Random generators count as equal.
-    ``decide`` is asked about each pair of parts first, and leaves it open by returning None.
     """
     pending, seen = [(a, b)], {}
     while pending:
@@ -136,8 +125,7 @@ def same(a: object, b: object, twins: dict[Any, Any], decide: Callable[[Any, Any
         if a is b or (id(a), id(b)) in seen:
             continue
         seen[id(a), id(b)] = a, b  # held, so that their ids are not used again
-        verdict = decide(a, b) if decide else None
-        pairs = _to_compare(a, b, twins) if verdict is None else [] if verdict else None
+        pairs = None if generators_differ and is_generator(a) else _to_compare(a, b, twins)
         if pairs is None:
             return False
         pending += pairs

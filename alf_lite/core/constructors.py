@@ -6,6 +6,7 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -50,10 +51,18 @@ class Remembered:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
+        if self in _being_pickled.get():  # as when the constructor is a method of the object that holds the ensemble
+            raise pickle.PicklingError("it refers to the ensemble")
+        token = _being_pickled.set((*_being_pickled.get(), self))
         try:
             return Remembered, (None, pickle.dumps(self.function) if self.function else self.pickled, self.loss)
-        except Exception:
-            return Remembered, (None, None, "could not be pickled, as no lambda or local function can be")
+        except Exception as error:
+            return Remembered, (None, None, f"could not be pickled ({error})")
+        finally:
+            _being_pickled.reset(token)
+
+
+_being_pickled: ContextVar[tuple[Remembered, ...]] = ContextVar("being_pickled", default=())
 
 
 def is_constructor(value: object) -> bool:

@@ -45,17 +45,17 @@ class Affine(Layer):
     def reset_parameters(self) -> None:
         """Initialise this layer's own weight and bias again, for each member separately."""
         for weight in self._each_member(self.weight):
-            self._draw_weight(weight)
+            self._initialise_weight(weight)
         for bias in () if self.bias is None else self._each_member(self.bias):
-            self._draw_bias(bias)
+            self._initialise_bias(bias)
 
-    def _draw_weight(self, weight: Tensor) -> None:
+    def _initialise_weight(self, weight: Tensor) -> None:
         if self._kernel_initializer is not None:
             fill("kernel_initializer", self._kernel_initializer, weight)
         else:
             variance_scaling_init(self._outputs_first(weight), self._gain or 0.0)
 
-    def _draw_bias(self, bias: Tensor) -> None:
+    def _initialise_bias(self, bias: Tensor) -> None:
         bias.fill_(self._bias_init_value)
 
     def _outputs_first(self, weight: Tensor) -> Tensor:

@@ -74,19 +74,19 @@ class FC(Affine):
         """The spec of the input, from which a ``Sequential`` infers its own."""
         return TensorSpec((*self.ensemble_shape, self.input_size), torch.float32)
 
-    def _draw_weight(self, weight: Tensor) -> None:
+    def _initialise_weight(self, weight: Tensor) -> None:
         if self._torch_bound and self._kernel_initializer is None:
             weight.uniform_(-self._torch_bound, self._torch_bound)
         else:
-            super()._draw_weight(weight)
+            super()._initialise_weight(weight)
 
-    def _draw_bias(self, bias: Tensor) -> None:
+    def _initialise_bias(self, bias: Tensor) -> None:
         if self._bias_initializer is not None:
             fill("bias_initializer", self._bias_initializer, bias)
         elif self._torch_bound:
             bias.uniform_(-self._torch_bound, self._torch_bound)
         else:
-            super()._draw_bias(bias)
+            super()._initialise_bias(bias)
 
     def _link(self, blocks: list[Block]) -> bool:
         """Add this layer to a chain, if all of it fuses."""

@@ -137,6 +137,21 @@ def test_a_constructor_that_is_lost_in_a_pickle_stops_only_resets(monkeypatch):
             reset_members(ensemble, [0])
 
 
+class Trainer:
+    def __init__(self):
+        self.agents = make_parallel(self.build, 2)
+
+    def build(self):
+        return nn.Linear(64, 64)
+
+
+def test_a_constructor_that_refers_to_its_ensemble_is_left_out_of_the_pickle():
+    data = pickle.dumps(Trainer())
+    assert len(data) < 1.5 * 2 * 64 * 64 * 4
+    with pytest.raises(ValueError, match="it refers to the ensemble"):
+        reset_members(pickle.loads(data).agents)
+
+
 def test_a_constructor_that_has_come_to_build_something_else():
     sizes = [2]
     ensemble = make_parallel(lambda: nn.Linear(2, sizes[0]), 2)

@@ -207,6 +207,13 @@ def test_any_counted_write_is_refused(build, write):
     refused(module.double())
 
 
+def test_complex_weights_follow_the_same_rules():
+    layer = nn.Linear(8, 8, dtype=torch.complex64)
+    assert all_differ(make_parallel(layer, 2).weight.real)
+    layer.weight.detach().neg_()
+    refused(layer)
+
+
 def test_our_layers_are_refused_like_stock_ones_and_copy_starts_afresh():
     layer = FC(64, 64)
     nn.init.zeros_(layer.weight), nn.init.constant_(layer.bias, 5)
@@ -386,6 +393,12 @@ def test_a_tensor_that_may_be_random_is_refused_unless_init_sets_it(value):
         with pytest.raises(ValueError, match="nor init sets 'matrix'"):
             make_parallel(module, 2, lambda member: None)
         assert torch.equal(make_parallel(module, 2, lambda member: member.matrix.copy_(value)).matrix[1], value)
+
+
+def test_random_arrays_inside_attributes_are_refused():
+    for value in ([torch.randn(3)], {"a": (1, torch.randn(40))}, torch.randn(4, 4).numpy()):
+        refused(Custom(None, features=value), "random tensor 'features'")
+    assert make_parallel(Custom(None, bins=[torch.linspace(0, 1, 20).numpy()]), 2).bins[0][-1] == 1
 
 
 def test_constants_and_unsaved_tables_are_copied():

@@ -36,7 +36,13 @@ def cyclic(k):
     return ring
 
 
+@dataclasses.dataclass
+class Careless:
+    value: object = dataclasses.field(compare=False)
+
+
 SETTINGS = {
+    "careless equality": Careless,
     "number": lambda k: 0.5 + k,
     "nan": lambda k: [float("nan"), 1.0][k],
     "none": lambda k: [None, 0][k],
