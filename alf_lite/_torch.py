@@ -65,6 +65,8 @@ will_engine_execute_node = find("_C._will_engine_execute_node")
 is_legacy_batchedtensor = find("_C._functorch.is_legacy_batchedtensor")
 # Whether torch.func is at work.
 are_functorch_transforms_active = find("_C._are_functorch_transforms_active")
+# How many TorchDispatchModes are active on this thread. They cannot see into a compiled kernel.
+len_torch_dispatch_stack = find("_C._len_torch_dispatch_stack")
 # What stands for a tensor while torch.compile traces.
 TRACED_TENSORS = (find("_subclasses.fake_tensor.FakeTensor"), find("_subclasses.functional_tensor.FunctionalTensor"))
 

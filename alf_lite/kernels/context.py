@@ -30,6 +30,12 @@ def is_eager() -> bool:
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed())
 
 
+def is_watched() -> bool:
+    """Whether something such as ``make_fx`` or a FLOP counter must see every operator, outside ``torch.compile``."""
+    depth = _torch.len_torch_dispatch_stack
+    return not torch.compiler.is_compiling() and (depth is None or depth() > 0)
+
+
 def is_tunable(*tensors: Tensor) -> bool:
     """Whether these tensors are of a kind that the compiled kernels take: ordinary float32 on the CPU."""
     for tensor in tensors:
@@ -39,7 +45,7 @@ def is_tunable(*tensors: Tensor) -> bool:
             type(tensor) in _torch.TRACED_TENSORS and torch.compiler.is_compiling()
         ):
             return False
-    return not (torch.is_autocast_enabled("cpu") or is_recording() or is_transformed())
+    return not (torch.is_autocast_enabled("cpu") or is_recording() or is_transformed() or is_watched())
 
 
 def is_shared(x: Tensor, axis: int = 1) -> bool:

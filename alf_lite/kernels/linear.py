@@ -11,7 +11,14 @@ from torch import Tensor
 from alf_lite.errors import InputError
 from alf_lite.kernels import routine
 from alf_lite.kernels.activations import activate
-from alf_lite.kernels.context import check_features, is_eager, is_recording, is_tunable, with_contiguous_grad
+from alf_lite.kernels.context import (
+    check_features,
+    is_eager,
+    is_recording,
+    is_tunable,
+    is_watched,
+    with_contiguous_grad,
+)
 from alf_lite.kernels.cpu import loading, mlp
 from alf_lite.kernels.cpu.mlp_plan import LAYER_NORM, NO_NORM, RMS_NORM, parse
 from alf_lite.kernels.norms import neutral, scale_and_shift
@@ -122,8 +129,8 @@ def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
 
 def _flattened(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Run on ``[B, n, ..., d]`` what takes ``[rows, n, d]``."""
-    y = run(x.transpose(0, 1).flatten(1, -2).transpose(0, 1))
-    return y.transpose(0, 1).unflatten(1, (x.shape[0], *x.shape[2:-1])).transpose(0, 1)
+    y = run(x.movedim(1, -2).flatten(0, -3))
+    return y.unflatten(0, (x.shape[0], *x.shape[2:-1])).movedim(-2, 1)
 
 
 def _flattened_plain(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -201,10 +208,21 @@ def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tenso
         return None
     if not loading.ready(mlp.KERNELS):
         return None
-    return partial(_run_fused, options, weights, any(block[6] for block in blocks))
+    return partial(_run_fused, blocks, options, weights, any(block[6] for block in blocks))
 
 
-def _run_fused(options: str, weights: routine.Tensors, random: bool, x: Tensor, index: Tensor | None = None) -> Tensor:
+def _run_fused(
+    blocks: Sequence[Block],
+    options: str,
+    weights: routine.Tensors,
+    random: bool,
+    x: Tensor,
+    index: Tensor | None = None,
+) -> Tensor:
+    if (type(x) is not Tensor or is_watched()) and not is_tunable(x):  # either may be new since prepare
+        return chain(x, blocks if index is None else _gathered(blocks, index))
+    if not weights[0].requires_grad and x.requires_grad and torch.is_grad_enabled():
+        x = x.clone()  # torch keeps no input for a frozen layer, so its caller may go on to write into it
     seed = torch.randint(1 << 62, (), device="cpu") if random else None
     return routine.run("mlp", options, [x, index, seed, *weights])[0]
 

@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import alf_lite
 from alf_lite import layers
@@ -172,6 +174,53 @@ def test_backward_inside_autocast_keeps_float32_accuracy(tuned):
         loss.backward()
     squares(loop(members), x).backward()
     assert_close(ensemble[0].weight.grad, torch.stack([member[0].weight.grad for member in members]))
+
+
+def test_a_frozen_layers_input_may_be_overwritten(path):
+    ensemble, members = build(outputs=7)
+    x = torch.randn(20, 5, 7, requires_grad=True)
+    ensemble.requires_grad_(False)
+    h = x * 1
+    h += ensemble(h)
+    assert_close(*[torch.autograd.grad(y.square().sum(), x)[0] for y in (h, x + loop(members)(x))])
+
+
+def test_a_dispatch_mode_sees_every_operator_of_a_prepared_chain(path):
+    x, other = torch.randn(2, 20, 5, 7)
+    run = linear.prepare(x, [linear.Block(torch.randn(5, 3, 7), activation="relu")])
+    assert_close(make_fx(lambda x: run(x))(x)(other), run(other))
+    with FlopCounterMode(display=False) as counter:
+        run(x)
+    assert counter.get_total_flops() == 2 * 20 * 5 * 7 * 3
+
+
+@pytest.mark.parametrize("members", [(), (3,)])
+@pytest.mark.parametrize("rms", [False, True])
+@pytest.mark.parametrize("gain, offset", [(False, False), (True, False), (False, True)])
+def test_norms_with_and_without_gain_and_offset(path, members, rms, gain, offset):
+    x, eye = torch.randn(9, *members, 6), torch.eye(6).expand(*members, 6, 6)
+    gain, offset = (torch.randn(*members, 6) if present else None for present in (gain, offset))
+    wanted = (nn.RMSNorm if rms else nn.LayerNorm)(6, 1e-3)(x) * (1 if gain is None else gain)
+    y = linear.chain(x, [linear.Block(eye, None, gain, offset, 1e-3, rms=rms)])
+    assert_close(y, wanted + (0 if offset is None else offset))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_dropout_comes_before_the_activation(path, depth):
+    blocks = [linear.Block(torch.ones(2, 1, 1))] * (depth - 1)
+    blocks.append(linear.Block(torch.ones(2, 50, 1), activation="sigmoid", dropout=0.5))
+    y = linear.chain(torch.ones(100, 2, 1), blocks)
+    assert_close(y.unique(), torch.tensor([0.0, 2.0]).sigmoid())
+
+
+def test_some_members_and_routed_rows(path):
+    blocks = [linear.Block(torch.randn(4, 5, 7), torch.randn(4, 5), activation="tanh")]
+    x, index = torch.randn(6, 2, 7), torch.tensor([3, 0, 3, 1, 1, 3])
+    every = linear.chain(x[:, None].expand(6, 4, 2, 7), blocks)
+    some = x[:, None].expand(6, 6, 2, 7)
+    assert_close(linear.prepare_members(some, blocks)(some, index), every[:, index])
+    if (y := linear.routed(x, index, blocks)) is not None:
+        assert_close(y, every[range(6), index])
 
 
 def test_fused_adam_agrees_with_the_default(path):

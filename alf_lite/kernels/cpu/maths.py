@@ -13,8 +13,9 @@ def _split_exp(x: Vector) -> tuple[Vector, Vector]:
     rounded = x * 1.4426950408889634 + _ROUNDER
     k = rounded - _ROUNDER
     r = x - k * 0.693359375 + k * 2.12194440e-4  # log 2 in two parts, of which the first multiplies exactly
-    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
-    return as_exponent(rounded), r + r * r * series
+    square = r * r  # the series is summed in pairs, as each step waits for the one before it
+    high = (1 / 24 + r * (1 / 120)) + square * (1 / 720 + r * (1 / 5040))
+    return as_exponent(rounded), (r + square * (1 / 2 + r * (1 / 6))) + square * square * high
 
 
 @inline

@@ -41,26 +41,28 @@ def _activation(kind: int, z: Vector, g: Vector) -> tuple[Vector, Vector]:
     return z, g
 
 
+@inline
+def _sweep(layer: Layer, w: Weights, z: int, out: int, g: int, stride: int) -> None:
+    for f in range(layer.outputs):
+        scale, shift = splat(get(w.gain + f) if w.gain else 1), splat(get(w.offset + f) if w.offset else 0)
+        for c in range(f * stride, (f + 1) * stride, LANES):
+            h, d = _activation(layer.activation, load(z + c) * scale + shift, load(g + c) if g else shift)
+            store(out + c, h)
+            if g:
+                store(g + c, d)
+
+
 @jit
 def activate(layer: Layer, w: Weights, z: int, out: int, stride: int) -> None:
     """Apply the norm's gain and offset, and the activation."""
-    for f in range(layer.outputs):
-        gain, offset = get(w.gain + f) if w.gain else 1, get(w.offset + f) if w.offset else 0
-        scale, shift = splat(gain), splat(offset)
-        for c in range(f * stride, (f + 1) * stride, LANES):
-            store(out + c, _activation(layer.activation, load(z + c) * scale + shift, shift)[0])
+    _sweep(layer, w, z, out, 0, stride)
 
 
 @jit
 def activate_back(layer: Layer, w: Weights, z: int, out: int, g: int, stride: int) -> None:
     """As ``activate``, and take the gradient ``g`` back through the activation."""
-    for f in range(layer.outputs):
-        gain, offset = get(w.gain + f) if w.gain else 1, get(w.offset + f) if w.offset else 0
-        scale, shift = splat(gain), splat(offset)
-        for c in range(f * stride, (f + 1) * stride, LANES):
-            h, d = _activation(layer.activation, load(z + c) * scale + shift, load(g + c))
-            store(out + c, h)
-            store(g + c, d)
+    if g:  # always so, which the compiler then knows inside the loop
+        _sweep(layer, w, z, out, g, stride)
 
 
 @jit

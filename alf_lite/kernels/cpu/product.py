@@ -17,6 +17,7 @@ from alf_lite.kernels.cpu.vector import (
     broadcast,
     call,
     counted,
+    fetch,
     get,
     inline,
     jit,
@@ -36,7 +37,7 @@ SET, ADD, RELU, PADDED = 0, 1, 2, 4
 """The modes of ``product``, which combine with ``|``. ``PADDED`` lets it fill each row of ``out`` to whole vectors."""
 
 # How many rows of a block fit in the registers, for one to four vectors in a row.
-_HEIGHTS = (8, 8, 8, 6) if LANES == 16 else (8, 6, 4, 0)
+_HEIGHTS = (8, 8, 6, 6) if LANES == 16 else (8, 6, 4, 0)
 _WIDEST = 64 if LANES == 16 else 24
 # A panel of x has at most _DEPTH rows, to stay in the first cache, and meets _SPAN rows of a, from the second.
 _DEPTH, _SPAN, _STRIP = 288, 288, 144
@@ -84,6 +85,9 @@ def _block(height: int, vectors: int) -> Any:
         with b.if_then(b.icmp_signed("!=", bias, LONG(0))):
             for (i, _), cell in sums.items():
                 b.store(broadcast(b, b.load(b.gep(pointer(b, bias), [rows[i]]))), cell)
+        for target in targets:
+            for line in range(0, vectors * LANES, 16):
+                prefetch(b, b.gep(target, [LONG(line)]))
         # The next block's part of a is fetched meanwhile, as weights are seldom in the cache when first read.
         by_row = b.icmp_signed("==", a_k, LONG(1))
         ahead = b.gep(pointer(b, a), [b.select(by_row, b.mul(a_m, LONG(height)), b.mul(a_k, LONG(12)))])
@@ -178,6 +182,7 @@ def copy(rows: int, columns: int, source: int, source_row: int, source_column: i
     last = columns - LANES
     if last >= 0 and source_column == 1:
         for i in range(rows):
+            fetch(source + i * source_row + columns + 15)  # the next panel
             j = 0
             while j < last:
                 store(out + i * out_row + j, load(source + i * source_row + j))
@@ -187,6 +192,9 @@ def copy(rows: int, columns: int, source: int, source_row: int, source_column: i
         for line in range(0, columns, 16):  # a cache line of each row at a time
             for row in range(0, rows, 4):
                 i, j = min(row, rows - 4), min(line, last)
+                for q in range(4):  # what the next turn of the outer loop reads and writes
+                    fetch(source + row + (line + 16 + row % 16 + q) * source_column)
+                    fetch(out + (i + q) * out_row + line + 16)
                 _transpose(source + i + j * source_column, source_column, out + i * out_row + j, out_row)
                 if LANES == 8 and j < last:
                     j = min(j + LANES, last)

@@ -176,6 +176,7 @@ def _lanes(builder: ir.IRBuilder, first: ir.Value) -> ir.Value:
 
 get = primitive(float, int)(lambda b, at: b.load(pointer(b, at)))
 put = primitive(None, int, float)(lambda b, at, x: b.store(x, pointer(b, at)))
+fetch = primitive(None, int)(lambda b, at: prefetch(b, pointer(b, at)))
 load = primitive(Vector, int)(lambda b, at: b.load(pointer(b, at, FLOATS), align=4))
 store = primitive(None, int, Vector)(lambda b, at, x: b.store(x, pointer(b, at, FLOATS), align=4))
 
