@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +85,7 @@ def _random_input(ensemble: nn.Module, batch_size: int) -> Nest:
     return random_input(ensemble, specs, batch_size)
 
 
-def _outputs(module: nn.Module, result: Any) -> list[Tensor]:
+def _outputs(module: nn.Module, result: Nest) -> list[Tensor]:
     return tensors_in(result[0] if isinstance(module, Network) else result)
 
 
@@ -114,7 +114,7 @@ def _vmap(ensemble: nn.Module, x: Nest) -> Runner:
     weights, buffers = torch.func.stack_module_state(members)
     inputs, plain = map_tensors(lambda t: clone(t.transpose(0, 1)), x), members[0]
 
-    def one(tensors: Any, own: Nest) -> list[Tensor]:
+    def one(tensors: tuple[dict[str, Tensor], ...], own: Nest) -> list[Tensor]:
         return _outputs(plain, torch.func.functional_call(plain, tensors, (own,)))
 
     mapped = torch.vmap(one, randomness="different")
@@ -134,7 +134,7 @@ def _assert_agree(ours: Runner, peer: Runner, name: str) -> None:
             raise AssertionError(f"the ensemble's {what} differ from those of {name}{cause}")
 
 
-def _median_seconds(call: Callable[[Runner], Any], runners: list[Runner], rounds: int) -> list[float]:
+def _median_seconds(call: Callable[[Runner], object], runners: list[Runner], rounds: int) -> list[float]:
     def turn(runner: Runner) -> float:
         calls, start = 0, time.perf_counter()
         while not calls or time.perf_counter() - start < _TURN_SECONDS:

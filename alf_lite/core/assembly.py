@@ -1,7 +1,7 @@
 """The two steps from which every ensemble is made and edited: ``replicate`` a module, then ``overwrite`` members."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -67,15 +67,18 @@ def replicate(module: nn.Module, n: int, origins: Callable[[], Origins]) -> Any:
     return copies[module]
 
 
-def extract(ensemble: nn.Module, i: int) -> dict[nn.Module, Any]:
-    """A deep copy of member ``i``, as a map from each node of the ensemble to its copy."""
+def extract(ensemble: nn.Module, i: int, unhooked: Container[nn.Module] = ()) -> dict[nn.Module, Any]:
+    """A deep copy of member ``i``, as a map from each node of the ensemble to its copy.
+
+    The parameters of the nodes in ``unhooked`` come without the member's hooks.
+    """
     edit = without_axis(i, unhook=set(ensemble.modules()))
     copies = rebuild(ensemble, lambda tensor: clone(tensor.detach()[i]), edit, deep=True)
     for node, plain in copies.items():
         if not shape_of(plain):
             vars(plain).pop("_added_hooks", None)  # they are ordinary hooks now
         for name, tensor in own_tensors(node).items():
-            if (hooks := member_hooks(tensor)) and not gradient_hooks(getattr(plain, name)):
+            if (hooks := member_hooks(tensor)) and node not in unhooked and not gradient_hooks(getattr(plain, name)):
                 add_hooks(getattr(plain, name), hooks[i])
     return copies
 
@@ -199,7 +202,7 @@ def _entry(
             f"the buffer {name!r} of {label(ensemble, node)} would have another shape in some members than in "
             "others, or be None in some. Register it with its full shape in __init__, or replace all the members"
         )
-    value = first if agree else torch.stack(values) if is_buffer else PerMember(values)
+    value: Any = first if agree else torch.stack(values) if is_buffer else PerMember(values)
     aliases = (name,) if any(part in itself for part, _ in reachable(list(given.values()))) else ()
 
     def store() -> None:

@@ -47,6 +47,12 @@ class Remembered:
                 self.loss = f"could not be unpickled ({error})"
         return self.function
 
+    def __call__(self, *args: object) -> object:
+        function = self.get()
+        if function is None:
+            raise ValueError(f"the function {self.loss}")
+        return function(*args)
+
     def __deepcopy__(self, memo: object) -> "Remembered":
         return self
 

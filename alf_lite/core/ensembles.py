@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from alf_lite.core import constructors, stacking
 from alf_lite.core.initialisation import Init, check_init, run_init
-from alf_lite.core.layer import Layer, as_module
+from alf_lite.core.layer import as_module
 from alf_lite.core.record import Batched, describe, uncompiled
 from alf_lite.core.values import MAX_MEMBERS
 from alf_lite.errors import check_int
@@ -22,7 +22,7 @@ def make_parallel(
     module: Callable[[], M], n: int, init: Init | None = None, *, seeds: Sequence[int] | Tensor | None = None
 ) -> M: ...
 @overload
-def make_parallel(module: Callable[..., object], n: int, init: Init | None = None) -> Layer: ...
+def make_parallel(module: Callable[..., object], n: int, init: Init | None = None) -> nn.Module: ...
 def make_parallel(
     module: Callable[..., Any], n: int, init: Init | None = None, *, seeds: Sequence[int] | Tensor | None = None
 ) -> nn.Module:
@@ -72,7 +72,7 @@ def make_parallel(
 @overload
 def stack(modules: Iterable[M]) -> M: ...
 @overload
-def stack(modules: Iterable[Callable[..., object]]) -> Layer: ...
+def stack(modules: Iterable[Callable[..., object]]) -> nn.Module: ...
 def stack(modules: Iterable[Callable[..., Any]]) -> nn.Module:
     """An ensemble of copies of ``modules``, which must have one structure. Each member keeps its own attributes.
 

@@ -1,6 +1,7 @@
 """What the values of a tensor say about where they came from. ``instances`` builds its rules on these."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ def is_orderly(tensor: Tensor) -> bool:
 
 def arrays_in(value: object) -> list[Tensor]:
     """The NumPy arrays and constant tensors in an attribute that is one, or is a nest of them."""
-    leaves = leaves_in(value) if isinstance(value, (list, tuple, dict)) else [value]
+    leaves: list[Any] = leaves_in(value) if isinstance(value, (list, tuple, dict)) else [value]
     arrays = [
         torch.tensor(v.tolist()) for v in leaves if getattr(getattr(v, "dtype", None), "kind", None) in ("f", "i")
     ]

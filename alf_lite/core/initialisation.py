@@ -13,8 +13,8 @@ from alf_lite.core.constructors import Remembered, Separate, construct
 from alf_lite.core.gradient_hooks import add_hooks, member_hooks
 from alf_lite.core.graph import all_tensors, clone, copy_attribute, own_tensors, tensor_attributes
 from alf_lite.core.origins import origin_of
-from alf_lite.core.record import is_ours, member_type, record_of, shape_of
-from alf_lite.core.resetting import children_first, reset
+from alf_lite.core.record import shape_of
+from alf_lite.core.resetting import children_first, reset, resetter
 from alf_lite.errors import label, type_name
 
 Init: TypeAlias = Callable[[Any], object]
@@ -88,14 +88,15 @@ def _check_origin(ensemble: nn.Module, node: nn.Module, init: Init | None) -> No
 
 def _new_members(ensemble: nn.Module, indices: Sequence[int], init: Init | None) -> Iterator[nn.Module]:
     origins = {node: origin_of(node) for node in ensemble.modules()}
-    is_reusable = init is None and all(_only_sets_tensors(node) for node in origins)
-    separate, copies = Separate(), None
+    constructed = {node for node, origin in origins.items() if origin.constructor}
+    separate, is_reusable = Separate(), False
     for i in indices:
-        if copies is None or not is_reusable:
-            copies = extract(ensemble, i)
+        if not is_reusable:
+            copies = extract(ensemble, i, unhooked=constructed)
             _start_over(ensemble, copies, separate, with_init=init is None)
-            built = {copies[node] for node, origin in origins.items() if origin.constructor}
+            built = {copies[node] for node in constructed}
             order = [node for node in children_first(copies[ensemble], origins[ensemble].reverse) if node not in built]
+            is_reusable = init is None and not built and all(_only_sets_tensors(*pair) for pair in copies.items())
         missed = [(node, name, getattr(copies[node], name)) for node in origins for name in origins[node].missed]
         with torch.no_grad():
             counts = [write_count(t.fill_(torch.nan) if t.is_floating_point() else t) for _, _, t in missed]
@@ -117,13 +118,12 @@ def _new_members(ensemble: nn.Module, indices: Sequence[int], init: Init | None)
         yield copies[ensemble]
 
 
-def _only_sets_tensors(node: nn.Module) -> bool:
+def _only_sets_tensors(node: nn.Module, plain: nn.Module) -> bool:
     """Whether one copy of a node can serve for every new member in turn, which is much faster."""
-    origin, cls = origin_of(node), member_type(node)
-    method = getattr(cls, "reset_parameters", None) or getattr(cls, "_reset_parameters", None)
-    is_known = method is None or is_ours(method) or (method.__module__ or "").startswith("torch.nn.")
-    differs = set(origin.kept) - set(node._parameters) or any(map(member_hooks, own_tensors(node).values()))
-    return is_known and not (differs or origin.constructor or record_of(node).inner or "reset_parameters" in vars(node))
+    method = resetter(plain)
+    is_known = method is None or (getattr(method, "__module__", None) or "").startswith(("alf_lite.", "torch.nn."))
+    differs = set(origin_of(node).kept) - set(node._parameters) or any(map(member_hooks, own_tensors(node).values()))
+    return is_known and not differs and not shape_of(plain)
 
 
 def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], separate: Separate, with_init: bool) -> None:
@@ -134,11 +134,10 @@ def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], separate: Sep
         origin = origin_of(node)
         if origin.constructor:
             if origin.constructor not in built:
-                built[origin.constructor] = separate(construct(origin.constructor.get()))
+                built[origin.constructor] = separate(construct(origin.constructor))
                 if origin.init and with_init:
-                    run_init(origin.init.get(), built[origin.constructor])
-            sources[node] = dict(built[origin.constructor].named_modules(remove_duplicate=False)).get(origin.path)
-            _check_source(ensemble, node, sources[node])
+                    run_init(origin.init, built[origin.constructor])
+            sources[node] = _source(ensemble, node, built[origin.constructor])
     parts = counterparts(ensemble, copies[ensemble])
     for node, source in sources.items():
         parts |= {source: copies[node]} | {t: own_tensors(copies[node]).get(k) for k, t in own_tensors(source).items()}
@@ -179,18 +178,22 @@ def _restore(
     state.update({name: copy_attribute(value, memo) for name, value in attributes.items()})
 
 
-def _check_source(ensemble: nn.Module, node: nn.Module, source: nn.Module | None) -> None:
+def _source(ensemble: nn.Module, node: nn.Module, built: nn.Module) -> nn.Module:
+    """The part of what the constructor has built that stands for a node of the ensemble."""
+
     def shapes(module: nn.Module, skip: int) -> dict[str, list[int]]:
         return {
             name: list(p.shape[skip:]) for name, p in module.named_parameters(recurse=False, remove_duplicate=False)
         }
 
+    source = dict(built.named_modules(remove_duplicate=False)).get(origin_of(node).path)
     if source is None or type_name(source) != type_name(node) or shapes(source, 0) != shapes(node, 1):
         now = "none" if source is None else f"a {type_name(source)} with {shapes(source, 0)}"
         raise ValueError(
             f"cannot initialise new members: {label(ensemble, node)} has the parameters {shapes(node, 1)}, but the "
             f"constructor now builds {now}. Build each new member yourself, and pass it to set_member"
         )
+    return source
 
 
 def _mirror(copies: dict[nn.Module, Any]) -> None:

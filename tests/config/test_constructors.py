@@ -1,6 +1,7 @@
 """A constructor under gin: later members get the bindings that the first ones did."""
 
 import copy
+import os
 import pickle
 
 import gin
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from alf_lite import from_config, layers, load_config, make_parallel, reset_members
+from alf_lite.cli.command import main
 
 
 @gin.configurable
@@ -17,6 +19,9 @@ class Biased(nn.Module):
         super().__init__()
         self.own = nn.Parameter(torch.randn(2) * 0.01 + value)
         self.inner, self.head = layers.FC(2, 2), head
+
+    def forward(self, x):
+        return self.inner(x * self.own)
 
 
 @gin.configurable
@@ -64,3 +69,10 @@ def test_a_stock_class_with_seeds():
     torch.manual_seed(4)
     reset_members(ensemble, [0])
     assert torch.equal(*ensemble.weight)
+
+
+def test_the_command_checks_an_ensemble_that_only_its_constructor_can_initialise(capsys):
+    lines = ["ensemble.n = 2", "ensemble.network = @Sequential", "Sequential.steps = [@Biased()]", "Biased.value = 3"]
+    lines += ["Sequential.input_tensor_spec = @TensorSpec()", "TensorSpec.shape = (2,)"]
+    assert main(["check", f"--gin_file={os.devnull}", *[f"--gin_param={line}" for line in lines]]) == 0
+    assert "check passed" in capsys.readouterr().out

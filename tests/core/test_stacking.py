@@ -172,6 +172,13 @@ def test_each_member_has_its_own_parameter_hooks():
         assert gradients(ensemble) == [4, 4]
 
 
+def test_a_constructor_gives_a_reset_member_new_hooks():
+    factors = iter([2, 3, 4])
+    ensemble = make_parallel(lambda: scaled_gradient(next(factors)), 2)
+    reset_members(ensemble, [0])
+    assert gradients(ensemble) == [4, 3]
+
+
 def test_a_learnable_tensor_attribute_learns():
     def build():
         return Custom(lambda m, x: x.sum(1) * m.log_alpha, log_alpha=torch.zeros(1, requires_grad=True))
