@@ -164,7 +164,8 @@ def _compare(
                 fitting[stacked[name]] = plain, name
                 continue
             is_separate = name in stacked or PerMember in (type(before), type(value))
-            if is_separate or not (own or interchangeable(value, before, twins)):
+            stays = own or (value is ABSENT and name in origin_of(node).assigned)
+            if is_separate or not (stays or interchangeable(value, before, twins)):
                 differing[node, name] = value
     return fitting, differing
 

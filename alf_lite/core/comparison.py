@@ -148,7 +148,8 @@ def _to_compare(a: Any, b: Any, twins: dict[Any, Any]) -> list[tuple[Any, Any]] 
     elif isinstance(a, (*_ATOMS, set, frozenset)) or is_generator(a):
         equal = is_generator(a) or a == b
     elif isinstance(a, Mapping):
-        return [(a[key], b[key]) for key in a] if a.keys() == b.keys() else None
+        keys = {twins.get(key, key): key for key in a}  # an optimiser's state is keyed by parameter
+        return [(a[own], b[key]) for key, own in keys.items()] if keys.keys() == b.keys() else None
     else:
         left, right = _state(a), _state(b)
         return list(zip(left, right, strict=True)) if len(left) == len(right) else None

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from alf_lite.core.graph import all_tensors
 from alf_lite.core.record import describe, uncompiled
 from alf_lite.errors import check_int, type_name
 
@@ -24,6 +25,27 @@ class NotAModuleError(TypeError):
     """What was taken for a constructor did not build a module."""
 
 
+class Separate:
+    """Refuses a constructor that gives several members the same module or weights, which they cannot go on sharing."""
+
+    def __init__(self) -> None:
+        self.seen: WeakValueDictionary[int, nn.Module | Tensor] = WeakValueDictionary()
+
+    def __call__(self, module: nn.Module) -> nn.Module:
+        stateful = [(path, node) for path, node in module.named_modules() if list(node.buffers(recurse=False))]
+        weights = [(path, t) for path, t in all_tensors(module) if isinstance(t, nn.Parameter) or t.requires_grad]
+        parts: list[tuple[str, nn.Module | Tensor]] = [*weights, *stateful]
+        for path, part in parts:
+            if id(part) in self.seen:
+                raise ValueError(
+                    f"the constructor gave two members the same {type_name(module)}{'.' * bool(path)}{path}, but "
+                    "members share no weights. Build that part inside the constructor, or give each a copy with "
+                    "copy.deepcopy. To share a trunk, put it and layers.Replicate in front of the ensemble"
+                )
+        self.seen.update({id(part): part for _, part in parts})
+        return module
+
+
 @dataclasses.dataclass(eq=False)
 class Remembered:
     """A constructor or an ``init``, kept for later resets. It never stops an ensemble from being pickled or loaded."""
@@ -32,6 +54,7 @@ class Remembered:
     pickled: bytes | None = None
     loss: str = ""
     """Why the function is not here, as the end of a sentence about it."""
+    separate: Separate = dataclasses.field(default_factory=Separate)
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Remembered":
@@ -120,26 +143,6 @@ def construct(constructor: Callable[[], object]) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise NotAModuleError(f"a constructor must return an nn.Module, but this one returned {describe(module)}")
     return uncompiled(module)
-
-
-class Separate:
-    """Refuses a constructor that gives several members the same module or weights, which they cannot go on sharing."""
-
-    def __init__(self) -> None:
-        self.seen: WeakValueDictionary[int, nn.Module | Tensor] = WeakValueDictionary()
-
-    def __call__(self, module: nn.Module) -> nn.Module:
-        stateful = [(path, node) for path, node in module.named_modules() if list(node.buffers(recurse=False))]
-        parts: list[tuple[str, nn.Module | Tensor]] = [*module.named_parameters(), *stateful]
-        for path, part in parts:
-            if id(part) in self.seen:
-                raise ValueError(
-                    f"the constructor gave two members the same {type_name(module)}{'.' * bool(path)}{path}, but "
-                    "members share no weights. Build that part inside the constructor, or give each a copy with "
-                    "copy.deepcopy. To share a trunk, put it and layers.Replicate in front of the ensemble"
-                )
-        self.seen.update({id(part): part for _, part in parts})
-        return module
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from alf_lite._torch import gradient_hooks, write_count
 from alf_lite.core.assembly import extract, free_attributes, memo_for, overwrite
 from alf_lite.core.comparison import counterparts
-from alf_lite.core.constructors import Remembered, Separate, construct
+from alf_lite.core.constructors import Remembered, construct
 from alf_lite.core.gradient_hooks import add_hooks, member_hooks
 from alf_lite.core.graph import all_tensors, clone, copy_attribute, own_tensors, tensor_attributes
 from alf_lite.core.origins import origin_of
@@ -53,10 +53,10 @@ def reinitialise(
     root = origin_of(ensemble)
     if init is None and root.init and not root.constructor and not root.path:
         init = root.init.get()
-    for node in ensemble.modules() if indices else ():
-        _check_origin(ensemble, node, init)
     if not indices or {tensor.is_meta for _, tensor in all_tensors(ensemble)} == {True}:
         return lambda: None
+    for node in ensemble.modules():
+        _check_origin(ensemble, node, init)
     return overwrite(ensemble, indices, _new_members(ensemble, indices, init), new=new)
 
 
@@ -89,11 +89,11 @@ def _check_origin(ensemble: nn.Module, node: nn.Module, init: Init | None) -> No
 def _new_members(ensemble: nn.Module, indices: Sequence[int], init: Init | None) -> Iterator[nn.Module]:
     origins = {node: origin_of(node) for node in ensemble.modules()}
     constructed = {node for node, origin in origins.items() if origin.constructor}
-    separate, is_reusable = Separate(), False
+    is_reusable = False
     for i in indices:
         if not is_reusable:
             copies = extract(ensemble, i, unhooked=constructed)
-            _start_over(ensemble, copies, separate, with_init=init is None)
+            _start_over(ensemble, copies, with_init=init is None)
             built = {copies[node] for node in constructed}
             order = [node for node in children_first(copies[ensemble], origins[ensemble].reverse) if node not in built]
             is_reusable = init is None and not built and all(_only_sets_tensors(*pair) for pair in copies.items())
@@ -126,7 +126,7 @@ def _only_sets_tensors(node: nn.Module, plain: nn.Module) -> bool:
     return is_known and not differs and not shape_of(plain)
 
 
-def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], separate: Separate, with_init: bool) -> None:
+def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], with_init: bool) -> None:
     """Give a copy of a member the tensors and attributes of a new one, apart from what a reset will set."""
     built: dict[Remembered, nn.Module] = {}
     sources = {}
@@ -134,7 +134,7 @@ def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], separate: Sep
         origin = origin_of(node)
         if origin.constructor:
             if origin.constructor not in built:
-                built[origin.constructor] = separate(construct(origin.constructor))
+                built[origin.constructor] = origin.constructor.separate(construct(origin.constructor))
                 if origin.init and with_init:
                     run_init(origin.init, built[origin.constructor])
             sources[node] = _source(ensemble, node, built[origin.constructor])
@@ -168,6 +168,8 @@ def _restore(
             del table[name]
     for name, value in tensors.items():
         old = own_tensors(plain).get(name)
+        if value is not None and value.is_meta:  # the ensemble has been given memory since
+            continue
         if old is not None and value is not None and old.shape == value.shape:
             old.copy_(value)
             add_hooks(old, () if gradient_hooks(old) else gradient_hooks(value))

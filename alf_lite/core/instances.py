@@ -39,7 +39,11 @@ def examine(module: nn.Module, trust_ours: bool = False) -> Origins:
     """The origin of each node of a plain module. With ``trust_ours``, our layers may hold any weights."""
     origins = {node: Origin(tensors=_first_values(node), kept=tuple(node._parameters)) for node in module.modules()}
     nodes = list(dict.fromkeys(_doubtful(module, not trust_ours)))
-    if not any(map(own_tensors, nodes)) or any(tensor.is_meta for _, tensor in all_tensors(module)):
+    if any(tensor.is_meta for _, tensor in all_tensors(module)):  # there are no values to judge, or to go back to
+        unset = [node for node in origins if own_tensors(node) and not resetter(node)]
+        problem = "was built on the meta device, and has no reset_parameters()"
+        return origins | {node: replace(origins[node], problem=problem) for node in unset}
+    if not any(map(own_tensors, nodes)):
         return origins
     with same_generators(module), torch.inference_mode(False), torch.no_grad():  # so that writes are counted
         found = _judge(module, {node: origins[node] for node in nodes}, reverse=False)

@@ -19,6 +19,8 @@ class Origin:
     init: Remembered | None = None
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The first values of the attributes, or those that were assigned on the ensemble since."""
+    assigned: frozenset[str] = frozenset()
+    """The names of the latter."""
 
     # The rest serves only where there is no constructor.
     tensors: dict[str, Tensor | None] = dataclasses.field(default_factory=dict)
@@ -56,7 +58,9 @@ def note_setting(node: nn.Module, name: str, value: object) -> None:
 
     def noted(record: Record) -> Record:
         origin = record.origin or Origin()
-        origin = dataclasses.replace(origin, attributes={**origin.attributes, name: value})
+        origin = dataclasses.replace(
+            origin, attributes=origin.attributes | {name: value}, assigned=origin.assigned | {name}
+        )
         return dataclasses.replace(record, origin=origin, inner=record.inner and noted(record.inner))
 
     if name in vars(node) and name not in ("training", "_record", "ensemble_shape") and "_record" in vars(node):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from alf_lite.core.assembly import extract, overwrite, replicate
 from alf_lite.core.comparison import difference
-from alf_lite.core.constructors import Remembered, Separate
+from alf_lite.core.constructors import Remembered
 from alf_lite.core.graph import PerMember, scratch_copy
 from alf_lite.core.initialisation import Init, check_init, reinitialise
 from alf_lite.core.instances import examine
@@ -39,9 +39,10 @@ def make_parallel(module: M, n: int, init: Init | None = None, trust_ours: bool 
 
 def from_constructor(first: M, others: Iterable[M], n: int, constructor: Callable[[], M], init: Init | None) -> M:
     """An ensemble of the ``n`` modules that a constructor builds. It remembers the constructor."""
-    origin = Origin(Remembered.of(constructor), init=init and Remembered.of(init))
+    remembered = Remembered.of(constructor)
+    origin = Origin(remembered, init=init and Remembered.of(init))
     ensemble = replicate(first, n, lambda: {node: replace(origin, path=path) for path, node in first.named_modules()})
-    modules = map(Separate(), itertools.chain([first], others))
+    modules = map(remembered.separate, itertools.chain([first], others))
     overwrite(ensemble, range(n), _alike(first, modules, "the constructor built"), new=True)()
     return ensemble
 

@@ -12,7 +12,8 @@ import gin
 import pytest
 from torch import nn
 
-from alf_lite import bench, from_config, layers, register_kernel
+from alf_lite import from_config, layers, register_kernel
+from alf_lite.cli import bench
 from alf_lite.cli.command import main
 from alf_lite.config import ConfigError
 from alf_lite.config.reading import SHIPPED

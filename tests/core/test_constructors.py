@@ -171,6 +171,8 @@ def test_members_cannot_share_weights():
     ):
         with pytest.raises(ValueError, match=f"two members the same {path}, .*deepcopy"):
             make_parallel(constructor, 2)
+    with pytest.raises(ValueError, match="two members the same"):
+        reset_members(make_parallel(lambda: trunk, 1))
     ensemble = make_parallel(lambda: nn.Sequential(copy.deepcopy(trunk), activation), 2)
     assert torch.equal(ensemble[0].weight[1], trunk.weight)
 

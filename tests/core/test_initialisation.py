@@ -266,6 +266,15 @@ def test_an_untouched_module_is_accepted_after_a_copy_or_a_conversion(name, chan
     assert all_differ(weight)
 
 
+def test_an_ensemble_from_the_meta_device_is_reset_only_if_all_of_it_can_be():
+    with torch.device("meta"):
+        stock, own = (make_parallel(m, 2) for m in (nn.BatchNorm1d(2), with_parameter(torch.zeros(2))))
+    reset_members(stock.to_empty(device="cpu"))
+    assert stock.running_var.eq(1).all() and stock.weight.eq(1).all()
+    with pytest.raises(ValueError, match="built on the meta device"):
+        reset_members(own.to_empty(device="cpu"))
+
+
 def test_a_new_frozen_layer_and_inference_mode_are_accepted():
     ensemble = make_parallel(nn.Linear(2, 2).requires_grad_(False), 2)
     assert all_differ(ensemble.weight) and not ensemble.weight.requires_grad

@@ -281,7 +281,13 @@ def test_a_reset_forgets_what_forward_set(source):
 def test_a_reset_keeps_what_was_assigned_on_the_ensemble(source):
     ensemble = make_parallel(source, 2).eval()
     ensemble.gain, ensemble.label = 3.0, "run"
+    ensemble.optimizer = optimizer = torch.optim.Adam(ensemble.parameters())
+    step(ensemble, optimizer)
     reset_members(ensemble, [0])
+    plain = ActNorm()
+    plain.gain = 3.0
+    set_member(ensemble, 1, plain)
+    assert ensemble.optimizer is optimizer
     assert (ensemble.gain, ensemble.label, ensemble.training) == (3.0, "run", False)
 
 
