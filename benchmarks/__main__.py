@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import blas, ensembles, host, operations, report, workloads
+from benchmarks import blas, ensembles, host, operations, report, seeds, workloads
 
 # Each library reads its own variable when it loads. Our kernels follow torch's.
 _AVX2 = {
@@ -24,7 +24,7 @@ _AVX2 = {
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
 # The tables other than the workloads'. Each module has a HEADER, and a measure(device, rounds) that gives rows.
-_SECTIONS = {"host": host, "operations": operations}
+_SECTIONS = {"host": host, "operations": operations, "seeds": seeds}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -1,54 +1,59 @@
 """Scaled dot-product and multi-head attention."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from alf_lite.kernels.context import is_eager, is_recording, is_tunable
-from alf_lite.kernels.layout import contiguous
+from alf_lite.kernels import routine
+from alf_lite.kernels.context import is_recording, is_tunable
+from alf_lite.kernels.cpu import attention as compiled
+from alf_lite.kernels.cpu.loading import ready
 from alf_lite.kernels.linear import linear
-from alf_lite.kernels.routine import product
 from alf_lite.kernels.shapes import check_weight
 
-SHORT = 64
+# The compiled form keeps all of a head's scores at once. On more keys than this, torch's blocked kernel is as fast.
+MAX_KEYS = 64
 # torch's CUDA kernels put the batch on an axis of the launch grid, which ends here.
 MAX_BATCH = 65_535
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: float | None) -> Tensor:
     """``F.scaled_dot_product_attention`` on ``[B, n, ..., length, d]``. ``mask`` has as many axes."""
+    plain = mask is None and not any(options.values()) and options.get("scale") is None
+    if not (plain and _is_compiled(query, key, value)):
+        return _portable(query, key, value, mask, **options)
+    heads = [x.unsqueeze(2).flatten(2, -3) for x in (query, key, value)]
+    return routine.run("attention", "", heads)[0].reshape(*query.shape[:-1], value.shape[-1])
 
-    def as_batch(x: Tensor) -> Tensor:
-        return x.expand(*query.shape[:2], *x.shape[2:]).transpose(0, 1).flatten(0, 1)
 
-    if mask is None and is_eager() and is_tunable(query, key, value) and _is_short(query, key, value, **options):
-        q, k, v = (x.transpose(0, 1).flatten(0, -3) for x in (query, key, value))
-        weights = _softmax(product(k, q.mT).mul_(query.shape[-1] ** -0.5))
-        return product(weights.mT, v).unflatten(0, query.transpose(0, 1).shape[:-2]).transpose(0, 1)
-    tensors = [as_batch(x) for x in (query, key, value, mask) if x is not None]
+def _is_compiled(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not is_tunable(query, key, value):
+        return False
+    fits = (
+        query.shape[:-2] == key.shape[:-2] and query.shape[-1] == key.shape[-1] and key.shape[:-1] == value.shape[:-1]
+    )
+    return fits and key.shape[-2] <= MAX_KEYS and query.numel() > 0 and value.numel() > 0 and ready(compiled.KERNELS)
+
+
+def _portable(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: float | None) -> Tensor:
+    given = [x for x in (query, key, value, mask) if x is not None]
+    tensors = [x.expand(*query.shape[:2], *x.shape[2:]).transpose(0, 1).flatten(0, 1) for x in given]
+    function: Callable[..., Tensor] = F.scaled_dot_product_attention
     if is_recording() or tensors[0].shape[0] <= MAX_BATCH:
-        y = F.scaled_dot_product_attention(*tensors, **options)
+        y = function(*tensors, **options)
     else:
-        pieces = zip(*[x.split(MAX_BATCH) for x in tensors], strict=True)
-        y = torch.cat([F.scaled_dot_product_attention(*piece, **options) for piece in pieces])
+        y = torch.cat(
+            [function(*piece, **options) for piece in zip(*[x.split(MAX_BATCH) for x in tensors], strict=True)]
+        )
     return y.unflatten(0, (query.shape[1], query.shape[0])).transpose(0, 1)
 
 
-def _softmax(scores: Tensor) -> Tensor:
-    """Over axis 1 of ``[B, keys, queries]``. torch vectorises along the axes after that one, if they are long."""
-    if scores.shape[2] >= 16:
-        return scores.softmax(1)
-    flipped = contiguous(scores.flatten(1).unsqueeze(0).mT)
-    return contiguous(flipped.view(scores.shape[1], -1).softmax(0).view(flipped.shape).mT).view(scores.shape)
-
-
-def _is_short(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
-    """Whether this is plain attention on few keys, where two products beat torch's fused CPU kernel."""
-    plain = not any(options.values()) and options.get("scale") is None
-    return plain and query.shape[:-2] == key.shape[:-2] == value.shape[:-2] and 0 < key.shape[-2] <= SHORT
+def _reference(options: str, inputs: routine.Tensors) -> list[Tensor]:
+    query, key, value = inputs[0].unbind(0) if len(inputs) == 1 else inputs
+    return [(query @ key.mT * query.shape[-1] ** -0.5).softmax(-1) @ value]  # torch's kernel has no second derivative
 
 
 def multi_head(
@@ -71,13 +76,21 @@ def multi_head(
     check_weight("out_proj.weight", outward[0], (n, outward[0].shape[-2:].numel() // width, width))
     check_weight("out_proj.bias", outward[1], outward[0].shape[:2])
     if inputs[0] is inputs[1] is inputs[2]:
-        parts = list(linear(inputs[0], weight, bias).chunk(3, -1))
+        packed = linear(inputs[0], weight, bias).unflatten(-1, (3, heads, width // heads)).permute(3, 0, 1, 4, 2, 5)
+        query, key, value = packed.unbind(0)
+        if not (masks or dropout) and _is_compiled(query, key, value):
+            return linear(routine.run("attention", "", [packed])[0].transpose(2, 3).flatten(3), *outward)
     else:
         biases = [None] * 3 if bias is None else bias.chunk(3, 1)
         parts = [linear(*each) for each in zip(inputs, weight.chunk(3, 1), biases, strict=True)]
-    query, key, value = (part.unflatten(-1, (heads, part.shape[-1] // heads)).transpose(2, 3) for part in parts)
+        query, key, value = (part.unflatten(-1, (heads, width // heads)).transpose(2, 3) for part in parts)
     total = None
     for mask in masks:
         scores = torch.where(mask, -math.inf, 0.0) if mask.dtype == torch.bool else mask
         total = scores.to(query.dtype) if total is None else total + scores.to(query.dtype)
     return linear(attention(query, key, value, total, dropout_p=dropout).transpose(2, 3).flatten(3), *outward)
+
+
+routine.ROUTINES["attention"] = routine.Routine(
+    lambda _: 1, compiled.allocate, compiled.forward, compiled.backward, _reference
+)
