@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from alf_lite.errors import InputError
 from alf_lite.kernels import routine
@@ -21,7 +22,8 @@ from alf_lite.kernels.context import (
 )
 from alf_lite.kernels.cpu import loading, mlp
 from alf_lite.kernels.cpu.mlp_plan import LAYER_NORM, NO_NORM, RMS_NORM, parse
-from alf_lite.kernels.norms import neutral, scale_and_shift
+from alf_lite.kernels.norms import scale_and_shift
+from alf_lite.kernels.shapes import check_weight
 
 
 class Block(NamedTuple):
@@ -62,16 +64,16 @@ def prepare(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     The result holds while the input and the weights keep their shapes, dtypes, devices and ``requires_grad``, and
     the grad mode, autocast and ``is_eager`` stay as they are.
     """
-    n = blocks[0][0].shape[:-2]
-    _check(x, blocks, n)
+    _check(x, blocks)
     if (fused := _fused("all", x, blocks)) is None:
         return _portable(x, blocks)
-    return fused if x.ndim == 2 + len(n) else partial(_flattened if n else _flattened_plain, fused)
+    axes = blocks[0][0].ndim
+    return fused if x.ndim == axes else partial(_flattened if axes == 3 else _flattened_plain, fused)
 
 
 def prepare_members(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor, Tensor], Tensor]:
     """As ``prepare``, for ``[B, m, ..., d]`` and the int64 indices ``[m]`` of the members that take it."""
-    _check(x, blocks, x.shape[1:2] or (1,))
+    _check(x, blocks, x.shape[1:2])
     if (fused := _fused("members", x, blocks)) is None:
         return lambda x, index: chain(x, _gathered(blocks, index))
     return fused if x.ndim == 3 else lambda x, index: _flattened(partial(fused, index=index), x)
@@ -79,12 +81,11 @@ def prepare_members(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor, Ten
 
 def routed(x: Tensor, index: Tensor, blocks: Sequence[Block]) -> Tensor | None:
     """Row ``b`` of ``[B, ..., d]`` through member ``index[b]``, or None if no compiled kernel applies."""
-    n, width = blocks[0][0].shape[0], blocks[0][0].shape[-1]
-    if not is_eager() or x.ndim < 2 or (fused := _fused("rows", x, blocks)) is None:
+    _check(x, blocks, leading=1)
+    if not is_eager() or (fused := _fused("rows", x, blocks)) is None:
         return None
-    check_features(x, (width,), 1)
     order = index.argsort(stable=True)
-    counts = index.bincount(minlength=n) * x.shape[1:-1].numel()
+    counts = index.bincount(minlength=len(blocks[0][0])) * x.shape[1:-1].numel()
     y = _flattened_plain(partial(fused, index=counts), x.index_select(0, order))
     return y.index_select(0, order.argsort())
 
@@ -97,18 +98,26 @@ def back_end(weight: Tensor) -> str:
     return f"compiled, {loading.INSTRUCTIONS}" if reason is None else f"portable: {reason}"
 
 
-def _check(x: Tensor, blocks: Sequence[Block], members: Sequence[int]) -> None:
+def _check(x: Tensor, blocks: Sequence[Block], members: Sequence[int] | None = None, leading: int = 2) -> None:
+    """Check every shape. ``x`` has ``leading`` axes in front if the weights are stacked, the second for ``members``."""
     sizes, first = x.shape, blocks[0][0].shape
+    if not 2 <= len(first) <= 3:
+        raise InputError(f"expected a weight [outputs, inputs], or [n, outputs, inputs], got {list(first)}")
     n, width = first[:-2], first[-1]
-    if len(sizes) <= 2 * len(n) or sizes[-1] != width:
-        check_features(x, (width,), 2 * len(n))
-    if n and sizes[1] != members[0]:
-        raise InputError(f"expected input [B, {members[0]}, ...], got {list(sizes)}")
-    for block in blocks:
-        shape = block[0].shape
+    if len(sizes) <= leading * len(n) or sizes[-1] != width:
+        check_features(x, (width,), leading * len(n))
+    if n and leading == 2 and sizes[1] != (members or n)[0]:
+        raise InputError(f"expected input [B, {n[0]}, ...], got {list(sizes)}")
+    for weight, *vectors in [block[:4] for block in blocks]:
+        shape = weight.shape
+        if shape[:-2] != n or len(shape) < 2:
+            check_weight("weight", weight, (*n, *(1, 1, *shape)[-2:]))
         if shape[-1] != width:
             raise InputError(f"expected {shape[-1]} features, got {width}")
         width = shape[-2]
+        for name, vector in zip(("bias", "the norm's weight", "the norm's bias"), vectors, strict=True):
+            if vector is not None:
+                check_weight(name, vector, (*n, width))
 
 
 def _gathered(blocks: Sequence[Block], index: Tensor) -> list[Block]:
@@ -117,13 +126,22 @@ def _gathered(blocks: Sequence[Block], index: Tensor) -> list[Block]:
 
 # ---- The portable form ----
 
+_Step: TypeAlias = tuple[Tensor, Tensor | None, str | None, float, list[tuple[int, tuple[int, ...], Tensor]] | None]
+"""A weight, bias, activation and dropout. Without gradients, the last keeps a view of the bias and where that lay."""
+
 
 def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     if blocks[0][0].ndim == 2:
         return partial(_plain, blocks)
     # A lone layer stays by row, as what follows it often needs the features innermost.
-    by_column = len(blocks) > 1 and not is_recording() and all(block[4] is None for block in blocks)
-    run = partial(_by_column if by_column else _by_row, blocks)
+    if len(blocks) == 1 or is_recording() or any(block[4] is not None for block in blocks):
+        run = partial(_by_row, blocks)
+    else:
+        keep = not torch.is_grad_enabled() and is_eager() and not is_watched()
+        steps = [
+            (b[0], b[1], b[5], b[6], [(-1, (), b[1])] if keep and type(b[1]) is Parameter else None) for b in blocks
+        ]
+        run = partial(_by_column, steps)
     return run if x.ndim == 3 else partial(_flattened, run)
 
 
@@ -138,13 +156,21 @@ def _flattened_plain(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _by_column(blocks: Sequence[Block], x: Tensor) -> Tensor:
+def _by_column(steps: Sequence[_Step], x: Tensor) -> Tensor:
     """With the features outermost a weight needs no view, and its gradient comes out in its own layout."""
-    h = x.permute(1, 2, 0)
-    for weight, bias, _, _, _, activation, dropout, _ in blocks:
-        if x.requires_grad:  # a gradient of the input's gradient would give the weight's transposed
+    h, slopes = x.permute(1, 2, 0), x.requires_grad
+    for weight, bias, activation, dropout, kept in steps:
+        if slopes:  # a gradient of the input's gradient would give the weight's transposed
             weight = with_contiguous_grad(weight)
-        h = torch.bmm(weight, h) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, h)
+        if bias is None:
+            h = torch.bmm(weight, h)
+        elif kept is None:
+            h = torch.baddbmm(bias.unsqueeze(2), weight, h)
+        else:
+            start, strides, column = kept[0]
+            if start != bias.data_ptr() or strides != bias.stride():
+                start, strides, column = kept[0] = bias.data_ptr(), bias.stride(), bias.detach().unsqueeze(2)
+            h = torch.baddbmm(column, weight, h)
         if dropout:
             h = F.dropout(h, dropout)
         if activation is not None:
@@ -173,13 +199,12 @@ def _finish(h: Tensor, block: Block) -> Tensor:
         h = F.dropout(h, dropout)
     if eps is not None:
         width = h.shape[-1:]
-        if weight.ndim == 3:
-            h = F.rms_norm(h, width, None, eps) if rms else F.layer_norm(h, width, *neutral(h, width), eps)
-            h = scale_and_shift(h, gain, offset)
-        elif rms:
-            h = F.rms_norm(h, width, gain, eps) if offset is None else F.rms_norm(h, width, gain, eps) + offset
+        if weight.ndim == 2 and not (rms and offset is not None):
+            h = F.rms_norm(h, width, gain, eps) if rms else F.layer_norm(h, width, gain, offset, eps)
         else:
-            h = F.layer_norm(h, width, gain, offset, eps)
+            h = F.rms_norm(h, width, None, eps) if rms else F.layer_norm(h, width, None, None, eps)
+            gain, offset = (t if t is None or t.ndim == 1 else t.unsqueeze(1) for t in (gain, offset))
+            h = scale_and_shift(h, gain, offset)
     if activation is None:
         return h
     return h.relu_() if activation == "relu" and not rms else activate(activation, h)
@@ -197,10 +222,9 @@ def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tenso
     if not is_tunable(x, *present) or (weights[0].ndim == 2 and x.numel() < MIN_PLAIN_ROWS * x.shape[-1]):
         return None
     options, size = f"{mode} {x.requires_grad}", 0
-    for weight, bias, gain, offset, eps, activation, dropout, rms in blocks:
-        # torch's operators broadcast a bias of another shape, or say what is wrong with it.
+    for weight, _, _, _, eps, activation, dropout, rms in blocks:
         shape = weight.shape
-        if 0 in shape or any(t is not None and t.shape != shape[:-1] for t in (bias, gain, offset)):
+        if 0 in shape:
             return None
         norm = NO_NORM if eps is None else RMS_NORM if rms else LAYER_NORM
         options, size = f"{options} {activation},{norm},{eps or 0},{dropout}", size + shape[-2] * shape[-1]

@@ -7,16 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from alf_lite.kernels.context import check_features
+from alf_lite.kernels.shapes import check_weight
 
 
 def layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """``F.layer_norm`` for each member."""
     check_features(x, tuple(shape))
-    normal = F.layer_norm(x.transpose(0, 1), shape, *neutral(x, shape), eps)
-    return scale_and_shift(normal, weight, bias).transpose(0, 1)
+    normal = F.layer_norm(x.transpose(0, 1), shape, *_neutral(x, shape), eps)
+    return scale_and_shift(normal, _aligned("weight", weight, x, shape), _aligned("bias", bias, x, shape)).transpose(
+        0, 1
+    )
 
 
-def neutral(x: Tensor, shape: Sequence[int]) -> tuple[Tensor | None, Tensor | None]:
+def _neutral(x: Tensor, shape: Sequence[int]) -> tuple[Tensor | None, Tensor | None]:
     """A weight and bias that do nothing. On the CPU, torch's layer norm is twice as fast when it has them."""
     return (x.new_ones(shape), x.new_zeros(shape)) if x.is_cpu else (None, None)
 
@@ -24,21 +27,24 @@ def neutral(x: Tensor, shape: Sequence[int]) -> tuple[Tensor | None, Tensor | No
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
     """``F.rms_norm`` for each member."""
     check_features(x, tuple(shape))
-    return scale_and_shift(F.rms_norm(x.transpose(0, 1), list(shape), eps=eps), weight, None).transpose(0, 1)
+    normal = F.rms_norm(x.transpose(0, 1), list(shape), eps=eps)
+    return scale_and_shift(normal, _aligned("weight", weight, x, shape), None).transpose(0, 1)
 
 
 def scale_and_shift(h: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Apply each member's ``weight`` and ``bias`` to the last axes of ``[n, ...]``."""
+    """``h * weight + bias`` in the dtype of ``h``, as under autocast the weights stay in float32."""
     if weight is None:
-        return h if bias is None else (h + _aligned(bias, h)).to(h.dtype)
-    y = h * _aligned(weight, h) if bias is None else torch.addcmul(_aligned(bias, h), h, _aligned(weight, h))
-    return y if y.dtype == h.dtype else y.to(h.dtype)  # under autocast the weights stay in float32
+        y = h if bias is None else h + bias
+    else:
+        y = h * weight if bias is None else torch.addcmul(bias, h, weight)
+    return y if y.dtype == h.dtype else y.to(h.dtype)
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """``F.group_norm`` for each member."""
     # torch's channels-last kernel finds the variance in a way that loses digits when the mean is large.
-    y = F.group_norm(x.flatten(1, 2).contiguous(), groups * x.shape[1], _flat(weight), _flat(bias), eps)
+    weight, bias = _flat("weight", weight, x), _flat("bias", bias, x)
+    y = F.group_norm(x.flatten(1, 2).contiguous(), groups * x.shape[1], weight, bias, eps)
     return y.unflatten(1, x.shape[1:3])
 
 
@@ -53,11 +59,12 @@ def batch_norm(
     eps: float,
 ) -> Tensor:
     """``F.batch_norm`` for each member. ``momentum`` may be ``[n]``, one for each."""
-    running = seen = [_flat(mean), _flat(variance)]
+    running = seen = [_flat("running_mean", mean, x), _flat("running_var", variance, x)]
+    weight, bias = _flat("weight", weight, x), _flat("bias", bias, x)
     if isinstance(momentum, Tensor):
         seen = [None if t is None else t.clone() for t in running]  # an empty batch leaves these as they are
     rate = 1.0 if isinstance(momentum, Tensor) else momentum
-    y = F.batch_norm(x.flatten(1, 2).contiguous(), seen[0], seen[1], _flat(weight), _flat(bias), training, rate, eps)
+    y = F.batch_norm(x.flatten(1, 2).contiguous(), seen[0], seen[1], weight, bias, training, rate, eps)
     if isinstance(momentum, Tensor):
         for old, new in zip((mean, variance), seen, strict=True):
             if old is not None and new is not None:
@@ -65,9 +72,12 @@ def batch_norm(
     return y.unflatten(1, x.shape[1:3])
 
 
-def _aligned(weight: Tensor, h: Tensor) -> Tensor:
-    return weight.view(weight.shape[0], *[1] * (h.ndim - weight.ndim), *weight.shape[1:])
+def _aligned(name: str, weight: Tensor | None, x: Tensor, shape: Sequence[int]) -> Tensor | None:
+    """Each member's weight, ready for the last axes of ``x`` once its members come first."""
+    check_weight(name, weight, (x.shape[1], *shape))
+    return None if weight is None else weight.view(x.shape[1], *[1] * (x.ndim - weight.ndim), *shape)
 
 
-def _flat(tensor: Tensor | None) -> Tensor | None:
+def _flat(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:
+    check_weight(name, tensor, tuple(x.shape[1:3]))
     return None if tensor is None else tensor.view(-1)

@@ -223,6 +223,29 @@ def test_some_members_and_routed_rows(path):
         assert_close(y, every[range(6), index])
 
 
+def test_a_prepared_chain_follows_its_weights_memory(path):
+    weight, bias = nn.Parameter(torch.randn(3, 3, 3)), nn.Parameter(torch.randn(3, 3))
+    x, blocks = torch.randn(4, 3, 3), [linear.Block(weight, bias)] * 2
+    with torch.no_grad():
+        run = linear.prepare(x, blocks)
+        for change in (lambda t: t, lambda t: t.add_(1), lambda t: t * 2, lambda t: t.mT):
+            weight.data, bias.data = change(weight.data), change(bias.data)
+            once = torch.einsum("noi,bni->bno", weight, x) + bias
+            assert_close(run(x), torch.einsum("noi,bni->bno", weight, once) + bias)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.BatchNorm1d])
+@pytest.mark.parametrize("spoil", [lambda t: t[0], lambda t: t[:1], lambda t: t[..., :1]])
+def test_a_parameter_of_another_shape_is_refused(path, kind, spoil):
+    make = lambda: kind(3, 3) if kind in (nn.Linear, nn.GroupNorm) else kind(3)  # noqa: E731
+    for name, _ in make().named_parameters():
+        ensemble = alf_lite.stack([make() for _ in range(3)])
+        weight = getattr(ensemble, name)
+        weight.data = spoil(weight.data).clone()
+        with pytest.raises(ValueError, match="expected"):
+            ensemble(torch.randn(3, 3, 3))
+
+
 def test_fused_adam_agrees_with_the_default(path):
     first = layers.Sequential(layers.FC(7, 9, torch.relu), layers.FC(9, 1)).make_parallel(3)
     second, x = copy.deepcopy(first), torch.randn(20, 3, 7)
