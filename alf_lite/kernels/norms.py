@@ -1,27 +1,33 @@
 """Batch, layer, RMS and group normalisation."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from alf_lite.kernels.context import check_features
+from alf_lite.kernels import routine
+from alf_lite.kernels.context import check_features, is_tunable
+from alf_lite.kernels.cpu import loading, norm
 from alf_lite.kernels.shapes import check_weight
 
 
 def layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """``F.layer_norm`` for each member."""
     check_features(x, tuple(shape))
-    normal = F.layer_norm(x.transpose(0, 1), shape, *_neutral(x, shape), eps)
-    return scale_and_shift(normal, _aligned("weight", weight, x, shape), _aligned("bias", bias, x, shape)).transpose(
-        0, 1
-    )
+    h, size = x.transpose(0, 1), math.prod(shape)
+    weight, bias = _aligned("weight", weight, x, shape), _aligned("bias", bias, x, shape)
+    fits = weight is not None and bias is not None and is_tunable(x, weight, bias) and size >= loading.LANES
+    if not (fits and x.numel() > 0 and loading.ready(norm.KERNELS)):
+        return scale_and_shift(F.layer_norm(h, shape, eps=eps), weight, bias).transpose(0, 1)
+    inputs = [h.reshape(h.shape[0], -1, size), *[t.flatten(1) for t in (weight, bias) if t is not None]]
+    return routine.run("layer norm", str(eps), inputs)[0].view(h.shape).transpose(0, 1)
 
 
-def _neutral(x: Tensor, shape: Sequence[int]) -> tuple[Tensor | None, Tensor | None]:
-    """A weight and bias that do nothing. On the CPU, torch's layer norm is twice as fast when it has them."""
-    return (x.new_ones(shape), x.new_zeros(shape)) if x.is_cpu else (None, None)
+def _reference(eps: str, inputs: routine.Tensors) -> list[Tensor]:
+    h, weight, bias = inputs
+    return [scale_and_shift(F.layer_norm(h, h.shape[2:], eps=float(eps)), weight.unsqueeze(1), bias.unsqueeze(1))]
 
 
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
@@ -81,3 +87,6 @@ def _aligned(name: str, weight: Tensor | None, x: Tensor, shape: Sequence[int]) 
 def _flat(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:
     check_weight(name, tensor, tuple(x.shape[1:3]))
     return None if tensor is None else tensor.view(-1)
+
+
+routine.ROUTINES["layer norm"] = routine.Routine(lambda _: 1, norm.allocate, norm.forward, norm.backward, _reference)

@@ -13,7 +13,7 @@ from torch import Tensor
 from alf_lite import _torch
 from alf_lite.kernels.context import is_tunable
 from alf_lite.kernels.cpu.launch import matmul
-from alf_lite.kernels.cpu.loading import ready
+from alf_lite.kernels.cpu.loading import VERSION, ready
 
 Tensors: TypeAlias = Sequence[Any]  # each a tensor or None
 
@@ -43,7 +43,7 @@ def run(name: str, options: str, inputs: Tensors) -> Sequence[Tensor]:
     taped = torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in inputs]
     if torch.compiler.is_compiling():
         present = [t is not None for t in inputs]
-        results = _forward_op(name, options, [t for t in inputs if t is not None], present, taped)
+        results = _forward_op(name, options, [t for t in inputs if t is not None], present, taped, VERSION)
         return results[: ROUTINES[name].outputs(options)]
     if taped:
         return _apply(name, options, *inputs)
@@ -137,10 +137,13 @@ def _spread(values: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
     return [next(remaining) if flag else None for flag in mask]
 
 
-# For torch.compile the two passes are opaque operators.
+# For torch.compile the two passes are opaque operators. The version keeps the compiler's own cache, which remembers
+# the size of a tape, from outliving an upgrade.
 
 
-def _forward(name: str, options: str, inputs: list[Tensor], present: list[bool], taped: bool) -> list[Tensor]:
+def _forward(
+    name: str, options: str, inputs: list[Tensor], present: list[bool], taped: bool, version: str
+) -> list[Tensor]:
     return ROUTINES[name].forward(options, _spread(inputs, present), taped)
 
 
@@ -157,7 +160,9 @@ def _backward(
     return [grad.contiguous() for grad in found if grad is not None]
 
 
-def _fake_forward(name: str, options: str, inputs: list[Tensor], present: list[bool], taped: bool) -> list[Tensor]:
+def _fake_forward(
+    name: str, options: str, inputs: list[Tensor], present: list[bool], taped: bool, version: str
+) -> list[Tensor]:
     return ROUTINES[name].allocate(options, _spread(inputs, present), taped)
 
 
@@ -166,7 +171,7 @@ def _fake_backward(name: str, options: str, inputs: list[Tensor], *rest: Sequenc
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.name, ctx.options, tensors, ctx.present, _ = inputs
+    ctx.name, ctx.options, tensors, ctx.present, *_ = inputs
     ctx.outputs = ROUTINES[ctx.name].outputs(ctx.options)
     ctx.save_for_backward(*tensors, *output[ctx.outputs :])
     ctx.mark_non_differentiable(*output[ctx.outputs :])
@@ -176,7 +181,7 @@ def _compiled_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     count, saved = sum(ctx.present), list(ctx.saved_tensors)
     wanted = [t.requires_grad for t in saved[:count]]
     found = _backward_op(ctx.name, ctx.options, saved[:count], ctx.present, saved[count:], grads[: ctx.outputs], wanted)
-    return None, None, _spread(found, wanted), None, None
+    return None, None, _spread(found, wanted), None, None, None
 
 
 _forward_op = torch.library.custom_op("alf_lite::forward", _forward, mutates_args=())

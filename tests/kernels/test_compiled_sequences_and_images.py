@@ -11,10 +11,10 @@ import alf_lite
 from alf_lite import layers, networks
 from alf_lite.errors import InputError
 from alf_lite.kernels.cpu import loading
-from tests.kernels.random_cases import check_attention, check_convolution, check_recurrence, launches
+from tests.kernels.random_cases import check_attention, check_convolution, check_layer_norm, check_recurrence, launches
 
 pytestmark = pytest.mark.skipif(loading.obstacle("product") is not None, reason="the kernels cannot run here")
-each_check = pytest.mark.parametrize("check", [check_recurrence, check_convolution, check_attention])
+each_check = pytest.mark.parametrize("check", [check_recurrence, check_convolution, check_attention, check_layer_norm])
 # A plain module, and the shape of an input that its members share.
 EXAMPLES = {
     "lstm": lambda: (networks.LSTMCell(4, 8), (6, 40, 4)),

@@ -40,6 +40,8 @@ def _read_sources() -> dict[str, bytes]:
 
 
 _SOURCES = _read_sources()
+VERSION = INSTRUCTIONS + hashlib.sha256(b"".join(sorted(_SOURCES.values()))).hexdigest()[:12]
+"""Changes whenever a kernel, or the shape of what it returns, may have."""
 _loaded: dict[str, "ExecutionEngine"] = {}
 _engines: list["ExecutionEngine"] = []  # code is never freed, as its addresses are handed out
 _failures: dict[str, str] = {}
