@@ -138,7 +138,7 @@ def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
         run = partial(_by_row, blocks)
     else:
         keep = not torch.is_grad_enabled() and is_eager() and not is_watched()
-        steps = [
+        steps: list[_Step] = [
             (b[0], b[1], b[5], b[6], [(-1, (), b[1])] if keep and type(b[1]) is Parameter else None) for b in blocks
         ]
         run = partial(_by_column, steps)
@@ -219,7 +219,7 @@ def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tenso
         return None
     weights = [t for block in blocks for t in block[:4]]
     present = [t for t in weights if t is not None]
-    if not is_tunable(x, *present) or (weights[0].ndim == 2 and x.numel() < MIN_PLAIN_ROWS * x.shape[-1]):
+    if not is_tunable(x, *present) or (blocks[0][0].ndim == 2 and x.numel() < MIN_PLAIN_ROWS * x.shape[-1]):
         return None
     options, size = f"{mode} {x.requires_grad}", 0
     for weight, _, _, _, eps, activation, dropout, rms in blocks:
@@ -228,7 +228,7 @@ def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tenso
             return None
         norm = NO_NORM if eps is None else RMS_NORM if rms else LAYER_NORM
         options, size = f"{options} {activation},{norm},{eps or 0},{dropout}", size + shape[-2] * shape[-1]
-    if size > _HUGE and weights[0].shape[:-2].numel() < 8 and x.numel() < 1024 * x.shape[-1]:
+    if size > _HUGE and blocks[0][0].shape[:-2].numel() < 8 and x.numel() < 1024 * x.shape[-1]:
         return None
     if not loading.ready(mlp.KERNELS):
         return None
@@ -255,7 +255,7 @@ def _reference(options: str, inputs: routine.Tensors) -> list[Tensor]:
     """The portable form, with the compiled product and the compiled kernel's dropout masks."""
     (mode, _, layers), (x, index, seed, *weights) = parse(options), inputs
     blocks = [
-        Block(*weights[4 * i : 4 * i + 4], eps if norm else None, activation, 0.0, norm == RMS_NORM)
+        Block._make([*weights[4 * i : 4 * i + 4], eps if norm else None, activation, 0.0, norm == RMS_NORM])
         for i, (activation, norm, eps, _) in enumerate(layers)
     ]
     masks = [_mask(x, blocks[i], layer.dropout, seed + i) if layer.dropout else None for i, layer in enumerate(layers)]

@@ -98,7 +98,7 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply spends microseconds on torch.func, under which no routine runs.
-_apply = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Eager).apply
 
 
 def _differentiate(

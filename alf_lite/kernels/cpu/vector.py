@@ -51,8 +51,9 @@ def jit(function: Callable[..., Any], inline: bool = False) -> Any:
 
     Those are ``int``, ``float``, ``bool``, ``Vector`` or a named tuple of numbers.
     """
-    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": inline}
-    dispatcher = njit(**options)(function)
+    options: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    dispatcher: Any = njit(forceinline=inline, **options)(function)
+    # Numba would otherwise compile it again for each constant that it is given.
     resolve, parameters = dispatcher.get_call_template, parameters_of(function)
     dispatcher.get_call_template = lambda given, keywords: resolve(parameters, keywords)
     return dispatcher
