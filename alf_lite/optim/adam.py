@@ -156,7 +156,7 @@ class Adam(_torch.OptimizerProtocols, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = self.param_groups
+        groups = self.__dict__["param_groups"]  # the compiler fails on the attribute once it holds a RecordedGroup
         if len(groups) != len(self._plans):  # the list was edited directly
             self._plans = [Plan(group, self.state) for group in groups]
         scaling = Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))

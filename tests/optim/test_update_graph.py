@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 from alf_lite import (
     call_members,
@@ -120,6 +121,18 @@ def test_compiled_and_eager_steps_alternate():
         step()
         eager.step()
     torch.testing.assert_close(*weights, rtol=1e-5, atol=1e-8)
+
+
+def test_a_step_that_was_recorded_still_compiles():
+    weight = nn.Parameter(torch.zeros(2))
+    weight.grad, optimizer = torch.ones(2), optim.Adam([weight], 0.1)
+    with FlopCounterMode(display=False):
+        optimizer.step()
+    step = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)
+    step()
+    optimizer.set_member_settings(1, lr=0.5)
+    step()
+    assert weight.tolist() == pytest.approx([-0.3, -0.7])
 
 
 def test_on_fake_tensors():
