@@ -3,11 +3,15 @@
 A name that a later torch lacks is None here. That turns off the feature which needs it, and never breaks the import.
 """
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.utils.parametrize
+import torch.utils.checkpoint
 
 
 def find(path: str) -> Any:
@@ -49,6 +53,113 @@ def is_saved(module: torch.nn.Module, name: str) -> bool:
 
 
 # ---- Running under vmap ----
+
+# torch.vmap's own steps. Going through torch.vmap, or an autograd.Function to leave it, costs 100 microseconds a time.
+_FUNCTORCH = """_vmap_increment_nesting _vmap_decrement_nesting maybe_current_level _add_batch_dim _remove_batch_dim
+    _unwrap_batched get_unwrapped peek_interpreter_stack pop_dynamic_layer_stack push_dynamic_layer_stack"""
+_STEPS = [find(f"_C._functorch.{name}") for name in _FUNCTORCH.split()]
+_enter, _leave, _level, add_batch_dim, remove_batch_dim, unwrap_batched, get_unwrapped = _STEPS[:7]
+_top_transform, pop_transform, push_transform = _STEPS[7:]
+_is_batched, _vmap_of = find("_C._functorch.is_batchedtensor"), find("_C._functorch.CVmapInterpreterPtr")
+is_batched: Callable[[torch.Tensor], bool] = _is_batched or (lambda tensor: False)
+# The same steps in the form that torch.compile can trace.
+traceable_vmap = find("_functorch.vmap")
+# The stack of function modes, which an interrupt can leave unbalanced.
+_mode_count, _mode_at = find("_C._len_torch_function_stack"), find("_C._get_function_stack_at")
+push_function_mode, pop_function_mode = find("_C._push_on_torch_function_stack"), find("_C._pop_torch_function_stack")
+without_function_modes = find("_C.DisableTorchFunction") or contextlib.nullcontext
+# Activation checkpointing shows only as hooks on saved tensors, and ends its second pass with an error of its own.
+_saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks")
+saved_tensor_hooks = functools.partial(_saved_tensor_hooks or bool, True)
+StopRecomputation = find("utils.checkpoint._StopRecomputationError") or ()
+is_any_autocast_enabled = find("_C._is_any_autocast_enabled") or (lambda: True)
+is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
+# What weight norm calls. vmap would loop over it.
+weight_norm = find("_weight_norm")
+redispatch = find("overrides.redispatch_function")  # public, but new in torch 2.12
+HAS_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
+
+
+def enter_vmap(n: int) -> int:
+    """Start a level of vmap over ``n`` members, and return its number. ``unwind`` ends it."""
+    traceable_vmap.lazy_load_decompositions()
+    return _enter(n, "different")
+
+
+def current_vmap() -> tuple[int, int] | None:
+    """The level and size of the innermost ``torch.func`` transform, if that is a vmap."""
+    transform = _top_transform()
+    if transform is None or transform.key().name != "Vmap":
+        return None
+    return transform.level(), _vmap_of(transform).batchSize()
+
+
+def stack_depths() -> tuple[int, int]:
+    """How many function modes and ``torch.func`` transforms are active."""
+    return (_mode_count(), _level() or 0) if HAS_VMAP else (0, 0)
+
+
+def unwind(depths: tuple[int, int]) -> None:
+    """End the function modes and levels of vmap that began since ``stack_depths`` returned ``depths``."""
+    while HAS_VMAP and _mode_count() > depths[0]:
+        pop_function_mode()
+    while HAS_VMAP and (_level() or 0) > depths[1]:
+        _leave()
+
+
+def top_function_mode() -> Any:
+    """The function mode that would see the next call, or None."""
+    return _mode_at(_mode_count() - 1) if _mode_count() else None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that ``tensor`` is a view of, or itself. torch has no public name for it."""
+    base = getattr(tensor, "_base", None)
+    return tensor if base is None else base
+
+
+@functools.cache
+def is_autocast(operator: str, device: str) -> bool:
+    """Whether autocast has a policy for an operator on this type of device."""
+    packet, key = getattr(torch.ops.aten, operator, None) if operator else None, f"Autocast{device.upper()}"
+    names = [getattr(packet, name).name() for name in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+    known = [name for name in names if find("_C._dispatch_has_kernel")(name)]
+    return device in ("cpu", "cuda", "xpu", "mps") and any(_has_kernel(name, key) for name in known)
+
+
+def forget_parametrised_values() -> None:
+    """Empty the cache of ``parametrize.cached``, which cannot tell a module from its views."""
+    getattr(torch.nn.utils.parametrize, "_cache", {}).clear()
+
+
+def redirect_calls(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """Have a call of ``module`` run ``function`` in place of its hooks and ``forward``, as ``Module.compile`` does."""
+    module.__dict__["_compiled_call_impl"] = function
+
+
+def is_redirected(module: torch.nn.Module) -> bool:
+    """Whether ``redirect_calls`` or ``Module.compile`` has been applied to a module."""
+    return module.__dict__.get("_compiled_call_impl") is not None
+
+
+call_with_hooks = find("nn.Module._call_impl")
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    """Whether ``fully_shard`` has been applied to this very module. Its public class would import much of torch."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def break_graph(reason: str) -> None:
+    """Stop ``torch.compile`` here. It has no public way to do so."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As ``torch.compiler.disable``, without importing the compiler for a program that never compiles."""
+    hidden = (find("_disable_dynamo") or torch.compiler.disable)(function)
+    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+
 
 # ---- Kernels ----
 

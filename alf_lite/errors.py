@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 T = TypeVar("T")
@@ -35,6 +36,8 @@ def locate(error: Exception, module: nn.Module) -> None:
     Inner code raises briefly, and each enclosing module calls this. Errors that are not ours keep
     their type and message, and get the path as a note.
     """
+    if torch.compiler.is_dynamo_compiling():  # the compiler cannot follow this, and the error comes again uncompiled
+        return
     state = vars(error)
     child, tail, kind, old_note = state.get("_trail", (id(module), "", type_name(module), None))
     head = next((name for name, other in module.named_modules() if id(other) == child), "")

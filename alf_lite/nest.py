@@ -67,6 +67,11 @@ def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
     return func(*nests)
 
 
+def map_children(func: Callable[..., Any], *nests: Nest) -> Nest:
+    """Like ``map_structure``, but only one level deep."""
+    return _rebuild(nests[0], [func(*group) for group in _zip(nests[0], nests)])
+
+
 def map_structure_up_to(shallow_nest: Nest, func: Callable[..., Any], *nests: Nest) -> Nest:
     """Like ``map_structure``, but ``func`` gets whole sub-nests wherever ``shallow_nest`` has a leaf."""
     if not is_nested(shallow_nest):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from alf_lite import LoopWarning, Shared, nest, stack
+from alf_lite.core.record import Way
 from alf_lite.core.values import map_tensors, tensors_in
 
 N = 3
@@ -77,8 +78,10 @@ def assert_runs(path, build, *args, **kwargs):
 
 
 def path_of(ensemble):
-    """How the last call of foreign code ran: "kernel", "vmap", or "loop: " and the reason."""
-    return ensemble._record.runs.last
+    """How the last call of foreign code ran: "kernel", "vmap", or "loop: " and the reason if any part looped."""
+    everywhere = [node._record.runs for node in ensemble.modules()]
+    runs = next((runs for runs in everywhere if runs.reason and everywhere[0].way is not Way.KERNEL), everywhere[0])
+    return runs.way.value + f": {runs.reason}" * bool(runs.reason)
 
 
 class Custom(nn.Module):

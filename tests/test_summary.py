@@ -30,7 +30,7 @@ def test_it_says_how_each_part_runs_and_why():
         **{"": "kernel", "0": "kernel", "1": "kernel"},
         **{"mean": "vmap", "branching": "loop", "branching.fc": "loop"},
     }
-    assert "no kernel" in runs["mean"] and "branches on the values" in runs["branching"]
+    assert "no kernel" in runs["mean"] and "reads the values" in runs["branching"]
 
 
 def test_a_plain_trunk_with_heads_and_frozen_weights():

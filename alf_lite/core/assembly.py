@@ -25,8 +25,7 @@ from alf_lite.core.graph import (
     without_axis,
 )
 from alf_lite.core.origins import Origins, amend, origin_of
-from alf_lite.core.record import CALL_HOOKS, Record, is_hooked, needs_wrapper, record_of, shape_of
-from alf_lite.core.registry import WRAPPERS
+from alf_lite.core.record import CALL_HOOKS, WRAPPERS, Record, is_hooked, needs_wrapper, record_of, shape_of
 from alf_lite.core.validation import check_copyable, check_memory
 from alf_lite.errors import label
 

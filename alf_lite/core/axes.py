@@ -23,6 +23,7 @@ _SEQUENCES: dict[Any, tuple[int | str, ...]] = {
     nn.TransformerDecoderLayer.forward: (0, 1, "tgt", "memory"),
     nn.TransformerDecoder.forward: (0, 1, "tgt", "memory"),
     nn.Transformer.forward: (0, 1, "src", "tgt"),
+    nn.CTCLoss.forward: (0, "log_probs"),
 }
 
 
@@ -31,7 +32,7 @@ def time_major(module: nn.Module) -> tuple[int | str, ...]:
     cls: Any = member_type(module)
     if cls.forward not in _SEQUENCES:
         return ()
-    batch_first = next(vars(part)["batch_first"] for part in module.modules() if "batch_first" in vars(part))
+    batch_first = any(vars(part).get("batch_first") for part in module.modules())
     return (*(() if batch_first else _SEQUENCES[cls.forward]), *((1, "hx") if issubclass(cls, nn.RNNBase) else ()))
 
 
@@ -50,8 +51,8 @@ def map_arguments(
 def map_results(module: nn.Module, function: Callable[..., Tensor], *results: Any) -> Any:
     """Call ``function(*tensors, batch_axis)`` on the corresponding tensors of an ensemble's results."""
     late = time_major(module) if record_of(module).after_batch else ()
-    if not late or not isinstance(results[0], tuple):
-        return map_tensors(lambda *tensors: function(*tensors, int(0 in late)), *results)
+    if not late or not isinstance(results[0], tuple):  # a loss has no time axis
+        return map_tensors(lambda *tensors: function(*tensors, int(0 in late and "log_probs" not in late)), *results)
     outputs, extras = zip(*results, strict=True)  # the extras are a state or attention weights
     return (
         map_tensors(lambda *tensors: function(*tensors, int(0 in late)), *outputs),

@@ -8,7 +8,7 @@ import enum
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Sequence
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import torch
@@ -25,15 +25,15 @@ Edit: TypeAlias = Callable[[nn.Module, State], type]
 
 STRUCTURE = ("_parameters", "_buffers", "_modules")
 ENSEMBLE_KEYS = ("ensemble_shape", "_record")
-# nn.LSTM's second references to its weights, and Module.compile's reference to the module.
-DERIVED = ("_flat_weights", "_flat_weight_refs", "_compiled_call_impl")
+# nn.LSTM's second references to its weights, Module.compile's reference to the module, and cached plans.
+DERIVED = ("_flat_weights", "_flat_weight_refs", "_compiled_call_impl", "_plans")
 FSDP_PREFIX = "__composable_api"  # of the attributes in which FSDP2 keeps its process groups
 _OLD_COMPILER = torch.__version__ < "2.13"
 _HOLDER_KEYS = (*vars(nn.Module()), *ENSEMBLE_KEYS, "_size", "_keys")
 
 
 class PerMember(tuple[Any, ...]):
-    """The values of an attribute that a module's own ``forward`` set, one for each member."""
+    """The values of an attribute that differs between the members, one for each."""
 
 
 class _Absent(enum.Enum):
@@ -71,14 +71,10 @@ def rebuild(
     def visit(node: nn.Module) -> nn.Module:
         if node in copies:
             return copies[node]
-        state = attributes(node)
-        for name in DERIVED:
-            state.pop(name, None)
+        state = view_state(node, tensor)
         if deep:
-            state = {name: value for name, value in state.items() if not name.startswith(FSDP_PREFIX)}
+            state = {name: value for name, value in state.items() if not name.startswith((FSDP_PREFIX, "_plans"))}
             state.update({name: tensor(value) for name, value in tensor_attributes(node).items()})
-        state["_parameters"] = {name: tensor(value) for name, value in node._parameters.items()}
-        state["_buffers"] = {name: tensor(value) for name, value in node._buffers.items()}
         new: nn.Module = object.__new__(type(node) if edit is None else edit(node, state))
         copies[node] = new
         state["_modules"] = {name: None if child is None else visit(child) for name, child in node._modules.items()}
@@ -95,16 +91,36 @@ def rebuild(
         for name in list(vars(new)) if deep else record_of(node).aliases:
             if not memo:
                 memo = {id(key): pair[1] for pair in (*copies.items(), *tensors.items()) for key in pair}
-            if name in vars(new) and name not in STRUCTURE:
+            if name in vars(new) and name not in STRUCTURE and (deep or not is_optimiser(vars(new)[name])):
                 try:
                     vars(new)[name] = copy_attribute(vars(new)[name], memo)
                 except TypeError as error:
                     raise TypeError(f"cannot copy the attribute {name!r} of {label(module, node)}: {error}") from error
-        if isinstance(new, nn.RNNBase):
-            weights = [getattr(new, name, None) for name in new._flat_weights_names]
-            references = [None if weight is None else weakref.ref(weight) for weight in weights]
-            vars(new).update(_flat_weights=weights, _flat_weight_refs=references)
+        link_weights(new)
+        if deep and isinstance(new, nn.RNNBase):
+            new.flatten_parameters()  # for cuDNN; it does nothing on other devices
+        if not deep and "forward" in node.__dict__ and "forward" in new.__dict__ and shape_of(node):
+            new.__dict__["forward"] = copy_attribute(node.__dict__["forward"], {id(node): new})
     return copies
+
+
+def view_state(node: nn.Module, convert: Callable[[Tensor], Any]) -> State:
+    """The ``__dict__`` for a view of one node, with its parameters and buffers converted."""
+    state = attributes(node)
+    for name in DERIVED:
+        state.pop(name, None)
+    state["_plans"] = None
+    for table in ("_parameters", "_buffers"):
+        state[table] = {name: None if value is None else convert(value) for name, value in state[table].items()}
+    return state
+
+
+def link_weights(new: nn.Module) -> None:
+    """Give a copy of a stock recurrent layer the second references that it keeps to its weights."""
+    if isinstance(new, nn.RNNBase):
+        weights = [getattr(new, name, None) for name in new._flat_weights_names]
+        references = [None if weight is None else weakref.ref(weight) for weight in weights]
+        vars(new).update(_flat_weights=weights, _flat_weight_refs=references)
 
 
 def attributes(node: nn.Module) -> State:
@@ -115,6 +131,11 @@ def attributes(node: nn.Module) -> State:
         node._attribute_table if isinstance(node, Batched) else _HOLDER_KEYS
     )
     return {name: node.__dict__[name] for name in names if name in node.__dict__}
+
+
+def is_optimiser(value: Any) -> bool:
+    """Whether an attribute holds an optimiser. A view has no use for one, and it is costly to copy."""
+    return isinstance(value[0] if type(value) is PerMember else value, torch.optim.Optimizer)
 
 
 def differs_by_member(state: State) -> bool:
@@ -146,7 +167,8 @@ def scratch_copy(module: nn.Module, hooks: bool = True) -> Any:
 def same_generators(module: nn.Module, *tensors: Tensor) -> Any:
     """A context after which the random generators that ``module`` might use are as they were."""
     used = (*module.parameters(), *module.buffers(), *tensors)
-    return torch.random.fork_rng(devices=list({tensor.device for tensor in used if tensor.is_cuda}))
+    devices = list({tensor.device for tensor in used if not (tensor.is_cpu or tensor.is_meta)})
+    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda")
 
 
 def without_axis(index: int | None, unhook: Container[nn.Module] = ()) -> Edit:
@@ -160,6 +182,9 @@ def without_axis(index: int | None, unhook: Container[nn.Module] = ()) -> Edit:
             raise ValueError(f"the ensemble holds {describe(node)}; replace it with an ensemble of the same size")
         if node in unhook:
             state.update({name: OrderedDict() for name in CALL_HOOKS})
+            # A forward that was bound on the ensemble, as accelerate does, is like a hook on it.
+            for name in [name for name, value in state.items() if name == "forward" or _is_method_of(node, value)]:
+                del state[name]
         if index is not None:
             state.update({name: value[index] for name, value in state.items() if type(value) is PerMember})
             for name in [name for name, value in state.items() if value is ABSENT]:
@@ -184,10 +209,19 @@ def without_axis(index: int | None, unhook: Container[nn.Module] = ()) -> Edit:
     return edit
 
 
+def _is_method_of(node: nn.Module, value: Any) -> bool:
+    return isinstance(value, MethodType) and value.__self__ is node and value.__func__ is type(node).forward
+
+
 def with_members(count: int, indices: Callable[[], Sequence[int]]) -> Edit:
     """The edit that keeps ``count`` of an ensemble's members. ``indices`` is called only if it is needed."""
 
     def edit(node: nn.Module, state: State) -> type:
+        if "forward" in state and getattr(state["forward"], "__self__", None) is not node:
+            raise ValueError(
+                f"{describe(node)} has a forward that was set from outside, which would run all the members. "
+                "Bind it with types.MethodType(function, ensemble), or use a hook"
+            )
         state["ensemble_shape"] = (count, *state["ensemble_shape"][1:])
         for name, value in list(state.items()) if differs_by_member(state) else ():
             if type(value) is PerMember:

@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from alf_lite.core import stacking
 from alf_lite.core.graph import clone, merged
 from alf_lite.core.initialisation import Init
-from alf_lite.core.record import Batched, describe, is_hooked, member_type
-from alf_lite.core.registry import KERNELS, LINKS, STOCK_TYPES, link_activation
+from alf_lite.core.record import Batched, Writes, calling, describe, is_hooked, member_type
+from alf_lite.core.registry import KERNELS, LINKS, is_known, link_activation
 from alf_lite.core.values import check_members, map_tensors
 from alf_lite.errors import InputError, locate
 from alf_lite.kernels import activations
@@ -125,9 +126,10 @@ def unbound(cls: Callable[..., T]) -> Callable[..., T]:
 def call_child(child: nn.Module, x: Nest, *rest: Any) -> Any:
     """Call a container's child. Plain foreign code gets a copy of ``x``, as it does in an ensemble."""
     if not isinstance(child, Batched):
-        kind = type(child)
-        if kind not in STOCK_TYPES or kind is nn.Sequential or vars(child).get("inplace") or is_hooked(child):
+        if not is_known(child) or type(child) is nn.Sequential or vars(child).get("inplace") or is_hooked(child):
             x = map_tensors(clone, x)
+    elif child._record.member_type is not None and not torch.compiler.is_compiling():
+        return calling(Writes.NONE, child, x, *rest)
     return child(x, *rest)
 
 

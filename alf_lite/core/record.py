@@ -1,8 +1,13 @@
 """What every part of an ensemble knows about itself."""
 
+import contextvars
 import dataclasses
-from typing import Any, ClassVar
+import enum
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -20,16 +25,49 @@ CALL_HOOKS = (
 )
 # Modules that only hold others. They keep their class in an ensemble.
 HOLDERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+WRAPPERS: dict[type, Any] = {}
+"""For each base class, the class that stands for an ensemble of other people's subclasses of it."""
+# Code in these modules rebuilds a layer around its weights, and would take the member axis for one of the layer's own.
+_REBUILDERS = {f"torch.nn.utils.{name}" for name in ("parametrize", "parametrizations", "prune")}
+_REBUILDERS |= {"torch.nn.utils.spectral_norm", "torch.nn.utils.weight_norm", "torch.nn.modules.batchnorm"}
+
+Self = TypeVar("Self", bound="Batched")
+
+
+class Way(enum.Enum):
+    """How foreign code runs."""
+
+    KERNEL = "kernel"
+    VMAP = "vmap"
+    LOOP = "loop"
+
+
+class Writes(enum.Enum):
+    """Which of the writes that foreign code makes into its arguments reach the caller."""
+
+    NONE = enum.auto()
+    """Our containers give each step a copy."""
+    STORES = enum.auto()
+    """For a user: ``cache[:, t] = h`` does, and ``x += 1`` on the way to the result does not."""
+    ALL = enum.auto()
+    """For a foreign parent, whose own tensors they are."""
+
+
+WRITES = contextvars.ContextVar("writes", default=Writes.STORES)
 
 
 class Runs:
-    """How a wrapper has found that its module can run. Copies start afresh."""
+    """How a wrapper last ran. Views of it share this, and copies start afresh."""
 
-    def __init__(self) -> None:
-        self.plans: dict[Any, Any] = {}
-        self.examined: set[Any] = set()
-        self.warned = False
-        self.last = ""
+    way: Way | None = None
+    reason = ""
+    warned = False
+    compiles_as_loop = False
+    """Whether it has needed help under vmap that compiled code does not get."""
+
+    def note(self, way: Way, reason: str = "") -> None:
+        """Record a call."""
+        self.way, self.reason = way, reason
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Runs, ()
@@ -72,6 +110,50 @@ class Batched(nn.Module):
     _attribute_table: ClassVar[Any] = vars(nn.Module)["__dict__"]
     """``__dict__`` by another name. The compiler of torch 2.11 can list this one."""
 
+    def __getattr__(self, name: str) -> Any:
+        state = self.__dict__
+        for table in ("_parameters", "_buffers"):
+            if name in state.get(table, ()):
+                if "_record" in state and not torch.compiler.is_compiling():
+                    self._check_caller(name)
+                return state[table][name]
+        if name in state.get("_modules", ()):
+            return state["_modules"][name]
+        return self._missing(name)
+
+    def _missing(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+    def __delattr__(self, name: str) -> None:
+        if self.ensemble_shape:
+            self._check_caller(name)
+        super().__delattr__(name)
+
+    def _check_caller(self, name: str) -> None:
+        """These functions of torch's have changed the module by the time that they call anything else of ours."""
+        caller = sys._getframe(2)
+        if caller.f_globals.get("__name__") in _REBUILDERS:
+            raise ValueError(
+                f"{caller.f_globals['__name__']} cannot work on {describe(self)}, whose {name!r} holds all members. "
+                "Apply it to the plain module, or in the constructor, before make_parallel"
+            )
+
+    def apply(self: Self, fn: Callable[[nn.Module], object]) -> Self:
+        """Call ``fn`` on each submodule. In an ensemble it gets each member's, with its plain class and shapes."""
+        return WRAPPERS[nn.Module].apply(self, fn) if self.ensemble_shape else super().apply(fn)  # type: ignore[arg-type]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keeping_layout(tensor: Tensor) -> Tensor:
+            """A memory format describes one member's tensor. Stacked ones stay contiguous, and kernels lay them out."""
+            if tensor.ndim not in (4, 5) or not tensor.is_contiguous():
+                return fn(tensor)
+            try:
+                return fn(tensor).contiguous()
+            except RuntimeError:  # the format is for another number of axes
+                return fn(tensor.flatten()).view(tensor.shape)
+
+        return super()._apply(keeping_layout if self.ensemble_shape else fn, recurse)
+
     def __setattr__(self, name: str, value: Any) -> None:
         self._check_child(name, value)
         if (
@@ -112,6 +194,13 @@ def record_of(module: nn.Module) -> Record:
     return module.__dict__.get("_record", PLAIN)
 
 
+def calling(writes: Writes, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call ``function`` with ``WRITES`` set."""
+    context = contextvars.copy_context()
+    context.run(WRITES.set, writes)
+    return context.run(function, *args, **kwargs)
+
+
 def check_stacked(path: str, tensor: Tensor, n: int) -> None:
     """Refuse a parameter or buffer without its member axis, whose entries would be dealt out to the members."""
     if tensor.shape[:1] != (n,):
@@ -148,7 +237,7 @@ def is_hooked(module: nn.Module) -> bool:
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
         or "forward" in state
-        or "parametrizations" in state["_modules"]
+        or ("parametrizations" in state["_modules"] and "_record" not in state)
     )
 
 

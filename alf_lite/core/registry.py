@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from alf_lite.core.record import has_global_hooks, is_hooked, record_of
+from alf_lite import _torch
+from alf_lite.core.graph import attributes, differs_by_member
+from alf_lite.core.record import HOLDERS, has_global_hooks, is_hooked, is_ours, record_of
 from alf_lite.errors import InputError
 from alf_lite.kernels.activations import FUSED
 from alf_lite.kernels.linear import Block, chain
@@ -15,8 +17,6 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 KERNELS: dict[type, Callable[..., Any]] = {}
 STOCK_TYPES: set[type] = set()
 """The types of ``torch.nn`` that have a kernel of ours."""
-WRAPPERS: dict[type, type] = {}
-"""For each base class, the class that stands for an ensemble of other people's subclasses of it."""
 LINKS: dict[type, Callable[[Any, list[Block]], bool]] = {}
 """For each type that can, a function that adds a module to a chain of linear layers and says whether it did."""
 
@@ -50,11 +50,20 @@ def register_kernel(module_type: type[nn.Module]) -> Callable[[Kernel], Kernel]:
     return register
 
 
+def is_known(node: nn.Module) -> bool:
+    """Whether a node's own code is ours, or stock code that has a kernel of ours. Its children may not be."""
+    record = record_of(node)
+    kind = record.member_type or type(node)
+    is_function = node.__dict__.get("_elementwise", "") is None
+    return not record.hooks and not is_function and (kind in HOLDERS or is_ours(KERNELS.get(kind, kind)))
+
+
 def link(module: nn.Module, blocks: list[Block]) -> bool:
     """Add ``module`` to a chain if it can be run without calling it, and say whether it was added."""
     record = record_of(module)
     add = LINKS.get(record.member_type or type(module))
-    if add is None or record.hooks or is_hooked(module):
+    is_altered = record.hooks or is_hooked(module) or _torch.is_redirected(module)
+    if add is None or is_altered or differs_by_member(attributes(module)):
         return False
     return add(module, blocks)
 

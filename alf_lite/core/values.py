@@ -31,6 +31,10 @@ class Shared:
         self.value = value
 
 
+class MemberList(list[Any]):
+    """A result that is no tensor, with an entry for each member. As an argument, it gives each member its entry."""
+
+
 def make_parallel_input(inputs: Nest, n: int) -> Nest:
     """Give all ``n`` members the same input: ``[B, ...]`` to ``[B, n, ...]`` for each leaf, without copying.
 
@@ -64,7 +68,7 @@ def check_members(value: Any, shape: tuple[int, ...], axis: int = 1) -> Any:
         for part in value if type(value) is tuple else tensors_in(value):
             check_members(part, shape, axis)
     elif value.shape[axis : axis + len(shape)] != shape and value.ndim:
-        wanted = ", ".join([*("T", "B")[-axis:], *map(str, shape), "..."])
+        wanted = ", ".join([*("T", "B")[2 - axis :], *map(str, shape), "..."])
         raise InputError(
             f"expected input {f'[{wanted}]'} with one slice for each member, got {list(value.shape)}. To give "
             f"all members the same batch use make_parallel_input(x, {shape[0]}), or Shared(x) if it has no batch axis"
@@ -100,7 +104,7 @@ def map_leaves(function: Callable[..., Any], *values: Any) -> Any:
     """Call ``function`` on the corresponding leaves of nests, dataclasses and namespaces."""
     first = values[0]
     kind = type(first)
-    if kind in _USUAL_LEAVES:
+    if kind in _USUAL_LEAVES or kind is MemberList:
         return function(*values)
     if len(values) == 1 and (kind is tuple or kind is list or (kind is dict and not first)):  # the usual arguments
         return kind([map_leaves(function, part) for part in first])
@@ -108,8 +112,11 @@ def map_leaves(function: Callable[..., Any], *values: Any) -> Any:
         keys = {repr(key): key for key in first}
         parts = map_leaves(function, *[{repr(key): part for key, part in other.items()} for other in values])
         return {keys[name]: part for name, part in parts.items()}
+    if is_tensor_dict(first):
+        entries = {key: map_leaves(function, *[value[key] for value in values]) for key in list(first.keys())}
+        return with_entries(first, entries, function(*map(batch_of, values)).shape if first.batch_size else ())
     if nest.is_nested(first):
-        return nest.map_structure(lambda *leaves: map_leaves(function, *leaves), *values)
+        return nest.map_children(lambda *children: map_leaves(function, *children), *values)
     if isinstance(first, SimpleNamespace) or (dataclasses.is_dataclass(first) and not isinstance(first, type)):
         names = vars(first) if isinstance(first, SimpleNamespace) else [f.name for f in dataclasses.fields(first)]
         result = copy.copy(first)
@@ -117,6 +124,24 @@ def map_leaves(function: Callable[..., Any], *values: Any) -> Any:
             object.__setattr__(result, name, map_leaves(function, *[getattr(v, name) for v in values]))
         return result
     return function(*values)
+
+
+def is_tensor_dict(value: Any) -> bool:
+    """Whether ``value`` is a mapping of tensors that knows their batch axes, such as a ``TensorDict``."""
+    return hasattr(type(value), "batch_size") and hasattr(type(value), "empty") and hasattr(type(value), "keys")
+
+
+def batch_of(value: Any) -> Tensor:
+    """A tensor in the shape of such a mapping's batch. What a function does to it, it does to the batch size."""
+    return torch.zeros((), dtype=torch.bool, device="cpu").expand(value.batch_size)
+
+
+def with_entries(like: Any, entries: dict[Any, Any], batch_size: Sequence[int]) -> Any:
+    """A new mapping of that kind."""
+    result = like.empty(batch_size=batch_size)
+    for key, entry in entries.items():
+        result[key] = entry
+    return result
 
 
 def map_tensors(function: Callable[..., Tensor], *values: Any) -> Any:

@@ -1,48 +1,106 @@
 """Runs foreign code on one member after another: slow, and right for anything."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
-from alf_lite.core.graph import PerMember, clone, rebuild, without_axis
+from alf_lite import _torch
+from alf_lite.core.graph import clone
 from alf_lite.core.record import check_stacked, shape_of
-from alf_lite.core.values import SCALARS, join, map_tensors, tensors_in
-from alf_lite.foreign.mutations import Watch
-from alf_lite.foreign.operators import Unbatchable
-from alf_lite.foreign.vmap import Invoke
-from alf_lite.kernels.context import is_eager
+from alf_lite.core.values import join
+from alf_lite.foreign.arguments import Arguments, Call, deliver
+from alf_lite.foreign.journal import Journal, storage_of
+from alf_lite.foreign.mutations import Outcome
+from alf_lite.foreign.saving import check_not_saving
+from alf_lite.foreign.views import Views
+from alf_lite.kernels.context import is_eager, is_recording
+
+_GET_GRAD, _SET_GRAD = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 
 
-def run(module: nn.Module, invoke: Invoke, inputs: Any, deep: bool = False) -> Any:
-    """Call every member on its slice of ``inputs``, and keep what each writes into itself. See ``Watch``."""
-    n, eager = shape_of(module)[0], is_eager()
-    for path, tensor in (*module.named_parameters(), *module.named_buffers()) if eager else ():
-        check_stacked(path, tensor, n)
-    weights = {t: _unbind(t, eager) for t in (*module.parameters(), *module.buffers())}
-    columns = {x: x.unbind(1) if x.ndim else [x] * n for x in tensors_in(inputs)}
-    written: dict[tuple[nn.Module, str], None] = {}
-    members, results = [], []
-    for i in range(n):
-        views = rebuild(module, lambda t, i=i: weights[t][i], without_axis(i, [module]))  # type: ignore[misc]
-        own = {x: clone(parts[i]) for x, parts in columns.items()}
-        watch = Watch(views, deep)
-        if parametrize._cache_enabled:  # it cannot tell a module from its copies
-            parametrize._cache.clear()
-        with watch:
-            results.append(invoke(views[module], map_tensors(lambda x, own=own: own[x], inputs)))
-        members.append(views)
-        written.update(dict.fromkeys(watch.changes()))
-    for node, name in written:
-        _store(node, name, [views[node] for views in members])
-    if eager:
-        _keep_rebound_data(weights)
-        for path, parameter in module.named_parameters() if torch.is_grad_enabled() else ():
-            if weights[parameter][0].requires_grad and not parameter.requires_grad:
-                raise ValueError(f"the members cannot unfreeze {path!r} during a call; do it on the ensemble")
-    return join(results, 1, len(shape_of(module)) - 1)
+def run(call: Call) -> Any:
+    """Call every member on its slice of the arguments, and keep what each writes. If one fails, none has changed."""
+    shape, eager = shape_of(call.roots[0]), is_eager()
+    rows: dict[Tensor, Sequence[Tensor]] = {}
+    for root in call.roots:
+        for path, tensor in (*root.named_parameters(), *root.named_buffers()):
+            if eager:
+                check_stacked(path, tensor, shape[0])
+            rows[tensor] = _rows(tensor) if eager else [tensor[i] for i in range(shape[0])]
+    histories = {tensor: [row.grad_fn for row in parts] for tensor, parts in rows.items()}
+    views: list[Views] = []
+    journal = _Member(rows, lambda storage: views[-1].is_watched(storage))
+    columns: dict[Tensor, Sequence[Tensor]] = {}
+
+    def enter(i: int, x: Tensor) -> Tensor:
+        if x not in columns:
+            columns[x] = x.unbind(call.axis)
+        return clone(columns[x][i])
+
+    given, results, outside = [], [], _torch.stack_depths()
+    try:
+        for i in range(shape[0]):
+            views.append(Views(call.roots, lambda tensor, i=i: rows[tensor][i], i))  # type: ignore[misc]
+            given.append(Arguments(call, views[i], functools.partial(enter, i)))
+            _torch.forget_parametrised_values()
+            if is_recording():
+                results.append(call.invoke(views[i].roots[0], given[i].inputs))
+                continue
+            journal.arguments |= {storage_of(copy): None for _, copy, _ in given[i].tensors}
+            with journal:
+                results.append(call.invoke(views[i].roots[0], given[i].inputs))
+            if views[i].failure:
+                raise views[i].failure
+        outcome = Outcome(shape[0], views, journal, lambda *parts: join(parts, 0))
+        for node in dict.fromkeys(node for root in call.roots for node in root.modules()) if eager else ():
+            _keep_tensors(node, rows, histories, journal)
+        outcome.write_back()
+        return deliver(outcome, given, results)
+    except BaseException:
+        _torch.unwind(outside)
+        journal.undo()
+        raise
+    finally:
+        _torch.forget_parametrised_values()
+
+
+class _Member(Journal):
+    """The mode in which one member runs. The ``grad`` of its weights is its row of the ensemble's."""
+
+    def __init__(self, rows: dict[Tensor, Sequence[Tensor]], is_watched: Any) -> None:
+        super().__init__(is_watched)
+        self.places = {id(row): (tensor, i) for tensor, parts in rows.items() for i, row in enumerate(parts)}
+        self.learning = [tensor for tensor in rows if tensor.is_leaf and tensor.requires_grad]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward):
+            self._save_gradients()
+        elif func in (_GET_GRAD, _SET_GRAD) and id(args[0]) in self.places:
+            return self._gradient(*self.places[id(args[0])], *args[1:])
+        elif func is Tensor.untyped_storage:
+            check_not_saving()
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _save_gradients(self) -> None:
+        while self.learning:
+            tensor = self.learning.pop()
+            old = None if tensor.grad is None else tensor.grad.clone()
+            self.steps.append(functools.partial(setattr, tensor, "grad", old))
+
+    def _gradient(self, tensor: Tensor, i: int, *value: Tensor | None) -> Tensor | None:
+        if not tensor.is_leaf:
+            raise ValueError("under call_members and route a member cannot use .grad; use the ensemble's afterwards")
+        self._save_gradients()
+        if not value:
+            return None if tensor.grad is None else tensor.grad[i]
+        if tensor.grad is None and value[0] is not None:
+            tensor.grad = torch.zeros_like(tensor)
+        if tensor.grad is not None:
+            tensor.grad[i] = 0 if value[0] is None else value[0]
+        return None
 
 
 class _Unbind(torch.autograd.Function):
@@ -57,33 +115,27 @@ class _Unbind(torch.autograd.Function):
         return torch.stack([grad.to_dense() for grad in grads])
 
 
-def _unbind(tensor: Tensor, eager: bool) -> Sequence[Tensor]:
-    if eager:
-        return _Unbind.apply(tensor)
-    return [tensor[i] for i in range(tensor.shape[0])]
+def _rows(tensor: Tensor) -> Sequence[Tensor]:
+    if isinstance(tensor, nn.Parameter) and not torch.is_grad_enabled():
+        return [nn.Parameter(row.data, tensor.requires_grad) for row in tensor]
+    return _Unbind.apply(tensor)
 
 
-def _store(node: nn.Module, name: str, views: list[nn.Module]) -> None:
-    if any(name in view._parameters or name in view._modules for view in views):
-        raise ValueError(f"the members set {name!r} during a call, but parameters and layers belong in __init__")
-    values: list[Any] = [getattr(view, name, None) for view in views]
-    first = values[0]
-    alike = all(isinstance(value, Tensor) and value.shape == first.shape for value in values)
-    if name in views[0]._buffers and not alike and any(value is not None for value in values):
-        raise ValueError(f"the members gave the buffer {name!r} different shapes, so it cannot be stacked")
-    if name in views[0]._buffers or (alike and name in node._buffers):
-        node._buffers[name] = torch.stack(values) if alike else None
-        return
-    if torch.compiler.is_dynamo_compiling():
-        raise Unbatchable(f"it changes the attribute {name!r}, which cannot be compiled")
-    node._buffers.pop(name, None)
-    agree = all(isinstance(value, SCALARS) and type(value) is type(first) and value == first for value in values)
-    vars(node)[name] = first if agree else PerMember(values)
-
-
-def _keep_rebound_data(weights: dict[Tensor, Sequence[Tensor]]) -> None:
-    """Copy back what was assigned as ``self.weight.data = ...``."""
-    for tensor, parts in weights.items():
+def _keep_tensors(node: nn.Module, rows: dict[Tensor, Sequence[Tensor]], histories: Any, journal: Journal) -> None:
+    """Keep what was done to the rows of a node's tensors other than writing into their memory."""
+    for name, tensor in (*node._parameters.items(), *node._buffers.items()):
+        parts = rows.get(tensor, ())
         for i, part in enumerate(parts):
-            if type(part) is Tensor and part.untyped_storage() is not tensor.untyped_storage():
+            if type(part) in (Tensor, nn.Parameter) and storage_of(part) is not storage_of(tensor):
+                if (part.shape, part.dtype, part.device) != (tensor.shape[1:], tensor.dtype, tensor.device):
+                    raise ValueError(f"the members cannot change the shape, dtype or device of {name!r}")
+                journal.save(tensor.data[i])  # the member assigned to its .data
                 tensor.data[i] = part.detach()
+        flags = {part.requires_grad for part in parts}
+        if name in node._buffers:
+            if parts and [part.grad_fn for part in parts] != histories[tensor]:  # a gradient flows through it
+                journal.assign(node._buffers, name, torch.stack(list(parts)))
+        elif parts and flags != {tensor.requires_grad}:
+            if len(flags) > 1:
+                raise ValueError(f"{name!r} is one tensor for all members, so some cannot freeze it alone")
+            journal.set_field(tensor, "requires_grad", flags.pop())

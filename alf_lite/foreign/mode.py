@@ -1,60 +1,259 @@
-"""Mends the places where code under ``torch.vmap`` would not behave as it does in a plain module."""
+"""Makes code under ``torch.vmap`` behave as it does in a plain module, or else call for the loop."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch
 
-from alf_lite.core.values import map_tensors
-from alf_lite.foreign.operators import OnKernels, Unbatchable, escape
+from alf_lite import _torch
+from alf_lite.core.graph import clone
+from alf_lite.core.values import map_tensors, tensors_in
+from alf_lite.foreign import autocast
+from alf_lite.foreign.journal import LISTENER, Journal, may_write, storage_of, targets, unwrapped
+from alf_lite.foreign.operators import RULES, Unbatchable, escape
+from alf_lite.foreign.saving import check_not_saving
+from alf_lite.foreign.views import Views
 
-# vmap splits these up before autocast sees them. Each maps to whether autocast lowers its precision or raises it.
-_AUTOCAST = {getattr(home, name): True for home in (torch, Tensor) for name in ("addmm", "addbmm", "baddbmm", "prelu")}
-_AUTOCAST |= {getattr(F, name): False for name in dir(F) if name.endswith(("_loss", "entropy", "_with_logits", "_div"))}
-_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_FREEZERS = {Tensor.requires_grad.__set__, Tensor.requires_grad_}  # type: ignore[attr-defined]
+Handler = Callable[["AsIfPlain", Any, Any, dict[str, Any]], Any]
+"""Runs a torch function, given the mode, the function and its arguments."""
+
+_RANDOM_FILLS = {"normal_", "uniform_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_", "random_"}
+_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+_FIELDS: Any = Tensor
 
 
-class AsIfPlain(OnKernels):
-    """The mode in which the code of a member runs under vmap. ``token`` is any tensor that it maps over."""
+class AsIfPlain(Journal):
+    """The mode in which the code of ``n`` members runs at one ``level`` of vmap.
 
-    def __init__(self, token: Tensor) -> None:
-        super().__init__()
-        self.token, self.inside = token, True
+    A tensor that vmap does not map over is the same for all members. If they write different values into a new one,
+    it is *promoted*: its storage is copied for each member, and that copy is used wherever the tensor comes up again.
+    """
 
-    def escape(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """``intercept.escape`` for a whole module, during which this mode stands aside."""
-        self.inside = False
-        try:
-            return escape(function, args, kwargs)
-        finally:
-            self.inside = True
+    def __init__(self, views: Views, n: int, level: int) -> None:
+        super().__init__(views.is_watched)
+        self.views, self.n, self.level = views, n, level
+        self.fresh: set[object] = set()
+        self.promoted: dict[object, Tensor] = {}
+        self.stands_aside = self.has_mended = self.keeps_sharing = False
+        self.saving_hooks = _torch.saved_tensor_hooks()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.inside:
-            return func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
-            args, kwargs = _mend_arguments(func, args, kwargs)
-        y = super().__torch_function__(func, types, args, kwargs)
-        if func is torch.empty and not y.requires_grad:  # one for each member, so that rsample can fill it
-            return self.token.new_empty(y.shape, dtype=y.dtype, device=y.device)
+        handler, kwargs = _handler(func), kwargs or {}
+        if handler is _describe:
+            return func(*args)
+        if self.stands_aside:
+            return super().__torch_function__(func, types, args, kwargs)
+        try:
+            if _torch.saved_tensor_hooks() != self.saving_hooks:
+                raise Unbatchable("it uses activation checkpointing")
+            if self.promoted:
+                args, kwargs = map_tensors(self.current, (args, kwargs))
+            if _torch.is_any_autocast_enabled():
+                args, kwargs = autocast.cast_arguments(func, args, kwargs)
+                handler = handler or (_look_inside if autocast.hides_operators(func) else None)
+            if kwargs:
+                handler = _by_keyword(kwargs) or handler
+            if self.unread and handler is not _write:
+                self.note_reading(tensors_in((args, kwargs)))
+            y = func(*args, **kwargs) if handler is None else handler(self, func, args, kwargs)
+        except Exception as error:
+            self.views.failure = error
+            raise
+        if type(y) is Tensor and not _torch.is_batched(y) and _torch.base_of(y) is y and not (args and y is args[0]):
+            self.fresh.add(storage_of(y))
         return y
 
+    @contextlib.contextmanager
+    def aside(self, value: bool = True) -> Iterator[None]:
+        """A context for code that works on all members itself. Its writes are still recorded."""
+        old, self.stands_aside = self.stands_aside, value
+        try:
+            yield
+        finally:
+            self.stands_aside = old
 
-def _mend_arguments(func: Any, args: Any, kwargs: Any) -> Any:
-    if func == _REQUIRES_GRAD:  # vmap always says no
-        while _functorch.is_batchedtensor(args[0]):
-            args = (_functorch.get_unwrapped(args[0]),)
-    elif func in _FREEZERS:
-        raise Unbatchable("it sets requires_grad")
-    elif func in _AUTOCAST and args and torch.is_autocast_enabled(device := args[0].device.type):
-        dtype = torch.get_autocast_dtype(device) if _AUTOCAST[func] else torch.float32
+    def current(self, x: Tensor) -> Tensor:
+        """``x``, or what has taken its place if it was promoted."""
+        whole = self.promoted.get(storage_of(x)) if self.promoted and not _torch.is_batched(x) else None
+        if whole is None:
+            return x
+        if whole.dtype != x.dtype:
+            raise Unbatchable("it writes into a tensor that it also reads as another dtype")
+        view = whole.as_strided((self.n, *x.shape), (whole.shape[1], *x.stride()), x.storage_offset())
+        return _torch.add_batch_dim(view, 0, self.level)
 
-        def cast(x: Tensor) -> Tensor:
-            return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+    def stacked(self, y: Tensor) -> Tensor:
+        """All the members' ``y`` as ``[n, ...]``, each with memory of its own."""
+        whole = _torch.remove_batch_dim(self.current(y), self.level, self.n, 0)
+        return clone(whole) if whole.stride(0) == 0 and not self.keeps_sharing else whole
 
-        return map_tensors(cast, (args, kwargs))
-    return args, kwargs
+    def promote(self, target: Tensor) -> None:
+        """Give each member its own copy of an unmapped tensor, if nothing outside the call can hold it."""
+        storage = storage_of(target)
+        is_known = storage in self.fresh or storage in self.arguments or self.is_watched(storage)
+        if storage is not None and is_known and not target.requires_grad:
+            whole = self.promoted[storage] = clone(target.new_empty(0).set_(storage).expand(self.n, -1))
+            if storage in self.arguments:
+                self.arguments[storage_of(whole)] = self.arguments[storage]
+                self.unread = {storage_of(whole) if other is storage else other for other in self.unread}
+            self.has_mended = True
+            self.mark(storage)
+
+    def live(self, x: Tensor, what: str) -> Tensor:
+        """The ensemble's own tensor behind a view's."""
+        if id(x) not in (originals := self.views.originals()):
+            raise Unbatchable(f"it sets {what}")
+        self.has_mended = True
+        return originals[id(x)]
+
+
+def _write(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    mode.note(func, args, kwargs)
+    unmapped = [t for t in targets(func, args, kwargs) if not _torch.is_batched(t)]
+    # Under call_members, the members that were left out must not see the write either.
+    differs = func.__name__ in _RANDOM_FILLS or LISTENER.get() is not None
+    if unmapped and (differs or any(map(_torch.is_batched, tensors_in((args, kwargs))))):
+        for target in unmapped:
+            mode.promote(target)
+        args, kwargs = map_tensors(mode.current, (args, kwargs))
+    if kwargs.get("out") is not None:  # vmap has no out=
+        out = kwargs.pop("out")
+        result = func(*args, **kwargs)
+        if not isinstance(out, Tensor) or out.shape != result.shape:
+            raise Unbatchable("it resizes a tensor with out=")
+        return out.copy_(result)
+    if func in _WITHOUT_RULE and _torch.is_batched(args[0]):
+        return args[0].copy_(_WITHOUT_RULE[func](args[0].clone(), *args[1:], **kwargs))
+    return _on_kernel(mode, func, args, kwargs) if func in RULES else func(*args, **kwargs)
+
+
+def _on_kernel(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = escape(RULES[func], args, kwargs)
+    return func(*args, **kwargs) if result is None else result
+
+
+def _read(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Python gets a tensor's values if all members have the same."""
+    whole, axis = _torch.unwrap_batched(args[0], mode.level)
+    if axis is None:
+        return func(*args, **kwargs)
+    mode.has_mended = True
+    whole = whole.detach().movedim(axis, 0).cpu()
+    first = whole[0]
+    if not ((whole == first) | ((whole != whole) & (first != first))).all():
+        action = "branches on the values of a tensor" if func is Tensor.__bool__ else "reads the values of a tensor"
+        raise Unbatchable(f"it {action}, and they differ between the members")
+    return func(first, *args[1:], **kwargs)
+
+
+def _compare(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if func.__name__ == "equal" and args[0].shape != args[1].shape:
+        return False
+    alike = torch.eq(*args) if func.__name__ == "equal" else torch.isclose(*args, **kwargs)
+    return bool(_read(mode, Tensor.__bool__, (alike.all(),), {}))
+
+
+def _describe(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Marks the fields, such as ``shape``, that need no help."""
+
+
+def _ask_real_tensor(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """vmap's own tensors never require a gradient."""
+    return func(unwrapped(args[0]))
+
+
+def _get_data(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    mode.has_mended = True
+    whole, axis = _torch.unwrap_batched(args[0], mode.level)
+    return whole.data if axis is None else _torch.add_batch_dim(whole.data, axis, mode.level)
+
+
+def _set_data(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    target, new = mode.live(args[0], "the data of a new tensor"), mode.stacked(args[1]).detach().contiguous()
+    if (new.shape, new.dtype, new.device) != (target.shape, target.dtype, target.device):
+        raise Unbatchable("it changes the shape, dtype or device of a weight")
+    mode.set_field(target, "data", new)
+    mode.views.storages = None
+
+
+def _set_requires_grad(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    flag = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+    escape(functools.partial(mode.set_field, mode.live(args[0], "requires_grad"), "requires_grad", flag), (), {})
+    return args[0] if func is Tensor.requires_grad_ else None
+
+
+def _channels_last(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not (args and isinstance(args[0], Tensor) and _torch.is_batched(args[0])):
+        return func(*args, **kwargs)
+    mode.has_mended = True
+    if func is Tensor.is_contiguous:
+        return args[0].movedim(1, -1).is_contiguous()
+    y = func(*args, **{name: value for name, value in kwargs.items() if name != "memory_format"})
+    return y.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _look_inside(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a function that torch wrote in Python with this mode on, which torch would otherwise turn off."""
+    if _torch.redispatch is None:
+        return func(*args, **kwargs)
+    with mode:
+        return _torch.redispatch(func, (), args, kwargs)
+
+
+def _needs_autograd(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    raise Unbatchable("it works with gradients")
+
+
+def _get_storage(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    check_not_saving()
+    return func(*args, **kwargs)
+
+
+def _by_keyword(kwargs: dict[str, Any]) -> Handler | None:
+    if kwargs.get("inplace") or kwargs.get("out") is not None:
+        return _write
+    return _channels_last if kwargs.get("memory_format") in _CHANNELS_LAST else None
+
+
+@functools.cache
+def _handler(func: Any) -> Handler | None:
+    if func in _HANDLERS:
+        return _HANDLERS[func]
+    if may_write(func):
+        return _write
+    if func in RULES:
+        return _on_kernel
+    return _needs_autograd if autocast.hides_operators(func) and "requires_grad" in func.__code__.co_names else None
+
+
+def _methods(names: str) -> list[Any]:
+    return [getattr(home, name) for name in names.split() for home in (Tensor, torch) if hasattr(home, name)]
+
+
+def _getters(names: str) -> list[Any]:
+    return [getattr(Tensor, name).__get__ for name in names.split()]
+
+
+_HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys([*_getters("shape dtype device ndim is_cuda is_cpu is_meta is_nested"), Tensor.dim], _describe),
+    **dict.fromkeys(_getters("requires_grad grad_fn is_leaf"), _ask_real_tensor),
+    **dict.fromkeys(_methods("__bool__ __int__ __float__ __index__ __complex__ item tolist is_nonzero"), _read),
+    **dict.fromkeys(_methods("equal allclose"), _compare),
+    **dict.fromkeys([_FIELDS.requires_grad.__set__, Tensor.requires_grad_], _set_requires_grad),
+    **dict.fromkeys([_FIELDS.grad.__get__, _FIELDS.grad.__set__, torch.autograd.grad], _needs_autograd),
+    **dict.fromkeys(_methods("backward register_hook retain_grad detach_"), _needs_autograd),
+    torch.autograd.backward: _needs_autograd,
+    _FIELDS.data.__get__: _get_data,
+    _FIELDS.data.__set__: _set_data,
+    Tensor.untyped_storage: _get_storage,
+    # Asked only to choose nn.TransformerEncoder's fused path, which no function mode lets it take.
+    _torch.is_left_aligned: lambda mode, func, args, kwargs: False,
+}
+# vmap would loop over the members for these, so they are done out of place.
+_WITHOUT_RULE = {
+    getattr(Tensor, f"{name}_"): getattr(Tensor, name)
+    for name in ("scatter", "scatter_add", "index_add", "index_copy", "clamp", "clip", "lerp", "addcmul", "addcdiv")
+}

@@ -1,141 +1,127 @@
-"""Finds out what foreign code writes into its own module while it runs."""
+"""Carries what the members wrote into their views, and what they return, back to the ensemble's world."""
 
-import copy
-import operator
-import types
-from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
 
-from alf_lite.core.comparison import BOOKKEEPING, counterparts, is_generator, reachable, same
-from alf_lite.core.graph import FSDP_PREFIX, STRUCTURE, PerMember, attributes, copy_attribute
-from alf_lite.core.record import CALL_HOOKS, record_of
+from alf_lite import _torch
+from alf_lite.core.comparison import same
+from alf_lite.core.graph import ABSENT, PerMember, clone
+from alf_lite.core.record import CALL_HOOKS
 from alf_lite.core.values import SCALARS
-from alf_lite.specs import TensorSpec
+from alf_lite.foreign.journal import Journal
+from alf_lite.foreign.objects import Copier, Differing, walk
+from alf_lite.foreign.operators import Unbatchable
+from alf_lite.foreign.views import Part, Views
 
-_CONTAINERS = (list, dict, set, deque)
-_NOT_OWN = {*vars(nn.Module()), *BOOKKEEPING, "ensemble_shape", "forward"} - {"training"}
 
+class Outcome:
+    """What came of running ``n`` members. Its methods take a value from each of ``views``.
 
-class Watch:
-    """A context for one call. It gives a member's views containers of their own, and tells what changed in them.
+    The loop has a ``Views`` for each member, and vmap has one for all.
 
     Args:
-        views: The view of each node of the ensemble.
-        deep: Also copy and compare nested containers and helper objects, which takes much longer.
+        stacked: Makes ``[n, ...]`` of those views' tensors.
+        current: A tensor's present values, if they are kept elsewhere.
     """
 
-    def __init__(self, views: dict[nn.Module, Any], deep: bool = False) -> None:
-        self.views = views
-        self.tables = {node: [dict(getattr(view, name)) for name in STRUCTURE] for node, view in views.items()}
-        self.attributes = {node: _own_attributes(view) for node, view in views.items()}
-        self.originals: list[tuple[nn.Module, str, Any, Any]] = []
-        memo: dict[int, Any] = {}
-        for node, own in self.attributes.items():
-            state = views[node].__dict__
-            for name, value in list(own.items()):
-                if deep and _may_hold_state(name, value) and type(vars(node).get(name)) is not PerMember:
-                    parts, is_alias = [part for part, _ in reachable(value)], name in record_of(node).aliases
-                    memo |= {id(p): p for p in parts if is_alias or not isinstance(p, torch.Tensor) or p.requires_grad}
-                    own[name] = state[name] = copy_attribute(value, memo)
-                    self.originals.append((node, name, value, _equal))
-                elif isinstance(value, _CONTAINERS) and torch.compiler.is_compiling():  # it drops a failed trace
-                    self.originals.append((node, name, len(value), _as_long))
-                elif isinstance(value, _CONTAINERS):
-                    own[name] = state[name] = copy.copy(value)
-                    self.originals.append((node, name, value, _identical))
-                if isinstance(value, torch.optim.Optimizer) and name in record_of(node).aliases:
-                    own[name].register_step_pre_hook(_refuse_step)  # on the view's own copy
-        # Compiled code has had no rehearsal, so this is the only look at its helper objects.
-        nodes = views if torch.compiler.is_compiling() else ()
-        helpers = [(node, name, v) for node in nodes for name, v in attributes(node).items() if _is_helper(name, v)]
-        self.helpers = [(node, name, helper, _fields(helper)) for node, name, helper in helpers]
+    def __init__(
+        self,
+        n: int,
+        views: Sequence[Views],
+        journal: Journal,
+        stacked: Callable[..., Tensor],
+        current: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    ) -> None:
+        self.n, self.views, self.journal, self.stacked, self.current = n, views, journal, stacked, current
+        self.is_batched = views[0].index is None
+        self.copiers: list[Copier] = []
 
-    def __enter__(self) -> None:
-        self.first_hook = 0 if torch.compiler.is_compiling() else RemovableHandle.next_id
+    def each(self, *values: Any) -> list[Any]:
+        """Each member's own value, in which views have given way to the ensemble's nodes and tensors."""
+        if not self.copiers:
+            originals = [views.originals() for views in self.views]
+            rows: dict[int, tuple[Tensor, ...]] = {}
+            self.copiers = [Copier(self._leaf(i, originals[i % len(originals)], rows)) for i in range(self.n)]
+        return [copier(values[i % len(values)]) for i, copier in enumerate(self.copiers)]
 
-    def __exit__(self, *error: object) -> None:
-        """Move new hooks to ``_added_hooks``, out of the tables that the views share with the ensemble."""
-        if torch.compiler.is_compiling() or RemovableHandle.next_id == self.first_hook:
-            return
-        serials = range(self.first_hook, RemovableHandle.next_id)
-        for view in self.views.values():
-            state = vars(view)
-            new = [(name, key) for name in CALL_HOOKS for key in state[name] if key in serials]
-            if new:
-                added = [(name, key, state[name].pop(key)) for name, key in new]
-                state["_added_hooks"] = (*(state.get("_added_hooks") or ()), *added)
+    def attribute(self, *values: Any) -> Any:
+        """What the ensemble keeps: one value if that serves all members, and otherwise one for each."""
+        first = values[0]
+        if isinstance(first, SCALARS) and all(type(v) is type(first) and v == first for v in values):
+            return first
+        differ = any(self._is_own(part) for part in walk(first)) or not all(same(first, v, {}) for v in values)
+        each = self.each(*values)
+        return PerMember(each) if differ or type(first) is PerMember else each[0]
 
-    def changes(self) -> list[tuple[nn.Module, str]]:
-        """The nodes and names of the tensors, children and attributes that were assigned or altered."""
-        found = [
-            (node, name)
-            for node, name, value, unchanged in self.originals
-            if not unchanged(value, self.attributes[node][name])
-        ]
-        for node, name, helper, before in self.helpers:
-            after = _fields(helper)
-            found += [(node, name) for key in after if key not in before or before[key] is not after[key]]
-        for node, view in self.views.items():
-            for table, old in zip(STRUCTURE, self.tables[node], strict=True):
-                found += [(node, name) for name, value in getattr(view, table).items() if old.get(name) is not value]
-        for node, old in self.attributes.items():
-            new = _own_attributes(self.views[node])
-            found += [(node, name) for name, value in new.items() if name not in old or old[name] is not value]
+    def write_back(self, nodes: Sequence[nn.Module] | None = None) -> bool:
+        """Store in these nodes, or in all, what the members changed. Returns whether there was anything."""
+        written, found = self.journal.written, False
+        for key in self.views[0].parts if nodes is None else map(id, nodes):
+            parts = [views.parts[key] for views in self.views]
+            for name in dict.fromkeys([name for part in parts for name in part.changes(written)]):
+                parts[0].is_stale = found = True
+                self._store(parts, name)
         return found
 
+    def _store(self, parts: list[Part], name: str) -> None:
+        node, views = parts[0].node(), [part.view for part in parts]
+        if self.is_batched and name in (*CALL_HOOKS, "_added_hooks"):
+            raise Unbatchable("it registers hooks")
+        if name in CALL_HOOKS:
+            self.journal.assign(vars(node), "_added_hooks", PerMember(map(_added_hooks, parts)))
+            return
+        if any(name in m._parameters or name in m._modules for m in (node, *views)):
+            raise ValueError(f"the members set {name!r} during a call, but parameters and layers belong in __init__")
+        values = [part.read(name) for part in parts]
+        alike = all(isinstance(value, Tensor) and value.shape == values[0].shape for value in values)
+        if alike and (name in node._buffers or name in views[0]._buffers):
+            whole = self.stacked(*values)
+            store(node, name, whole if whole.is_contiguous() else clone(whole), True, self.journal)
+        elif name not in views[0]._buffers:
+            store(node, name, self.attribute(*values), False, self.journal)
+        elif all(value is None for value in values):
+            store(node, name, None, True, self.journal)
+        else:
+            raise ValueError(f"the members gave the buffer {name!r} different shapes, so it cannot be stacked")
 
-def altered(module: nn.Module, used: nn.Module) -> list[str]:
-    """The names of the attributes that differ between a module and a deep copy of it that has been run."""
-    twins = counterparts(module, used)
-    return [
-        name
-        for node in module.modules()
-        for name, value in vars(node).items()
-        if name not in _NOT_OWN and _may_hold_state(name, value) and not same(value, vars(twins[node])[name], twins)
-    ]
+    def _is_own(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return not self.is_batched or _torch.is_batched(self.current(value))
+        return isinstance(value, Differing)
 
+    def _leaf(self, i: int, originals: dict[int, Any], rows: dict[int, tuple[Tensor, ...]]) -> Callable[[Any], Any]:
+        def leaf(value: Any) -> Any:
+            if isinstance(value, nn.Module) and id(value) in originals:
+                return originals[id(value)]
+            if isinstance(value, Differing):
+                return value.values[i]
+            if self.is_batched and isinstance(value, Tensor) and self._is_own(value):
+                if id(value) not in rows:
+                    rows[id(value)] = self.stacked(value).unbind(0)
+                return rows[id(value)][i]
+            if self.is_batched and isinstance(value, nn.Module) and any(map(self._is_own, value.buffers())):
+                raise Unbatchable("it builds a module")
+            return value
 
-def _own_attributes(view: nn.Module) -> dict[str, Any]:
-    if not torch.compiler.is_compiling():
-        return {name: value for name, value in view.__dict__.items() if name not in _NOT_OWN}
-    traceable = (*SCALARS, torch.Tensor, *_CONTAINERS)
-    return {name: v for name, v in attributes(view).items() if name not in _NOT_OWN and isinstance(v, traceable)}
-
-
-def _is_helper(name: str, value: Any) -> bool:
-    ordinary = isinstance(value, (*SCALARS, torch.Tensor, TensorSpec, tuple, *_CONTAINERS)) or callable(value)
-    return name not in _NOT_OWN and not ordinary and not name.startswith(FSDP_PREFIX) and hasattr(value, "__dict__")
-
-
-def _fields(helper: Any) -> dict[str, Any]:
-    return {name: value for name, value in helper.__dict__.items() if isinstance(value, (*SCALARS, torch.Tensor))}
-
-
-def _may_hold_state(name: str, value: Any) -> bool:
-    """Generators do not count: members that each had a copy of one would all draw the same numbers."""
-    is_fixed = isinstance(value, (*SCALARS, torch.Tensor, types.FunctionType))
-    return not (is_fixed or is_generator(value) or name.startswith(FSDP_PREFIX))
-
-
-def _refuse_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    raise ValueError(
-        "the members cannot step an optimiser during a call, as their gradients are kept by the ensemble. "
-        "Return the loss, and call backward() and step() outside"
-    )
-
-
-def _equal(old: Any, new: Any) -> bool:
-    return same(old, new, {})
+        return leaf
 
 
-def _as_long(length: int, new: Any) -> bool:
-    return len(new) == length
+def store(node: nn.Module, name: str, value: Any, is_buffer: bool, journal: Journal | None) -> None:
+    """Give a node of an ensemble a new buffer, or an attribute that is common to its members or a ``PerMember``."""
+    if journal is None and is_buffer and name in node._buffers:  # all that compiled code can do
+        node._buffers[name] = value
+        return
+    assign = (journal or Journal(bool)).assign
+    table, other = (node._buffers, vars(node)) if is_buffer else (vars(node), node._buffers)
+    if name in other:
+        assign(other, name)
+    assign(table, name, *([] if value is ABSENT else [value]))
 
 
-def _identical(old: Any, new: Any) -> bool:
-    left, right = ([*c, *c.values()] if isinstance(c, dict) else list(c) for c in (old, new))
-    return len(left) == len(right) and all(map(operator.is_, left, right))
+def _added_hooks(part: Part) -> tuple[tuple[str, int, Any], ...]:
+    """The hooks that a member has registered on itself, in this call and before."""
+    state = vars(part.view)
+    new = [(name, key, hook) for name, old in part.hooks.items() for key, hook in state[name].items() if key not in old]
+    return (*(state.get("_added_hooks") or ()), *new)

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch._C import _functorch
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
+from alf_lite import _torch
 from alf_lite.core.values import map_tensors
 from alf_lite.kernels import norms, recurrent
 from alf_lite.kernels.attention import attention, multi_head
@@ -24,58 +24,49 @@ from alf_lite.kernels.context import is_eager
 from alf_lite.kernels.conv import conv
 from alf_lite.kernels.embedding import embedding
 from alf_lite.kernels.layout import contiguous
-from alf_lite.kernels.linear import linear
+from alf_lite.kernels.linear import Block, chain, linear
 
 
 class Unbatchable(Exception):
     """Foreign code did something that only the loop gets right."""
 
 
-class OnKernels(TorchFunctionMode):
-    """While active inside a vmap, runs the functions in ``RULES`` on kernels."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = (_COMPILED_NAMES if torch.compiler.is_compiling() else _NAMES).get(func)
-        result = None if name is None else _apply_rule(name, args, kwargs or {})
-        return func(*args, **(kwargs or {})) if result is None else result
+class Refusal(ValueError):
+    """Foreign code did something that the loop would get wrong too."""
 
 
 def escape(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """From inside a vmap, call ``function`` once on the whole ``[n, ...]`` tensors.
-
-    The ``vmap`` rule of an ``autograd.Function`` does the same by public means, for 100 microseconds more a call.
-    """
-    transform = _functorch.peek_interpreter_stack()
-    if transform.key() != _functorch.TransformType.Vmap:
+    """From inside a vmap, call ``function`` once on the whole ``[n, ...]`` tensors."""
+    current = _torch.current_vmap()
+    if current is None:
         raise Unbatchable("it calls a layer inside another torch.func transform")
-    level, n = transform.level(), _functorch.CVmapInterpreterPtr(transform).batchSize()
-    wholes: dict[Tensor, Tensor] = {}  # so that a tensor given twice stays one tensor
+    level, n = current
+    wholes: dict[int, Tensor] = {}  # so that a tensor given twice stays one tensor
 
     def whole(x: Tensor) -> Tensor:
-        inner, axis = _functorch._unwrap_batched(x, level)
+        inner, axis = _torch.unwrap_batched(x, level)
         if axis == 0:
             return inner
-        return wholes.setdefault(x, inner.expand(n, *inner.shape) if axis is None else inner.movedim(axis, 0))
+        return wholes.setdefault(id(x), inner.expand(n, *inner.shape) if axis is None else inner.movedim(axis, 0))
 
-    outside = _functorch.pop_dynamic_layer_stack()
+    outside = _torch.pop_transform()
     try:
-        args = [map_tensors(whole, value) for value in args]
-        result = function(*args, **(map_tensors(whole, kwargs) if kwargs else {}))
-        result = map_tensors(_as_if_new, result)
+        args = [whole(value) if type(value) is Tensor else map_tensors(whole, value) for value in args]
+        result = map_tensors(_as_if_new, function(*args, **(map_tensors(whole, kwargs) if kwargs else {})))
     finally:
-        _functorch.push_dynamic_layer_stack(outside)
-    return map_tensors(lambda y: _functorch._add_batch_dim(y, 0, level), result)
+        _torch.push_transform(outside)
+    return map_tensors(lambda y: _torch.add_batch_dim(y, 0, level), result)
+
+
+def fused(x: Tensor, blocks: list[Block]) -> Tensor:
+    """``chain`` for the views of a member, as a torch function that has a rule."""
+    return handle_torch_function(fused, (x,), x, blocks) if has_torch_function((x,)) else chain(x, blocks)
 
 
 def _as_if_new(y: Tensor) -> Tensor:
     """A kernel's result for code that may use ``.view``, or write into it after leaving ``no_grad``."""
     y = contiguous(y)
     return y if torch.is_grad_enabled() or y.requires_grad or not is_eager() else y.detach()
-
-
-@torch.compiler.allow_in_graph
-def _apply_rule(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    return escape(RULES[name], args, dict(kwargs))  # a compiled graph passes an immutable dict
 
 
 def _swap(x: Tensor) -> Tensor:
@@ -95,20 +86,18 @@ def _conv(name: str, order: str, input: Tensor, weight: Tensor, bias: Any = None
     return _swap(conv(getattr(torch, name), _swap(input), weight, bias, **settings))
 
 
-def _cat(tensors: Any, dim: int = 0, **rest: Any) -> Tensor | None:
-    if rest or len({t.ndim for t in tensors}) != 1:
-        return None
-    return torch.cat(tensors, dim + 1 if dim >= 0 else dim)
+def _fused(x: Tensor, blocks: list[Block]) -> Tensor:
+    return _swap(chain(_swap(x), blocks)) if x.ndim > 2 else chain(x[None], blocks)[0]
 
 
-def _dropout(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor | None:
-    call = inspect.signature(function).bind(*args, **kwargs)
-    call.apply_defaults()
-    x, p, training, inplace = call.args
-    if not (p and training) or x.ndim < 2 or _DROPOUTS[function.__name__] not in (None, x.ndim):
-        return None
-    y = function(x.flatten(0, 1), p, True).unflatten(0, x.shape[:2])
-    return x.copy_(y) if inplace else y
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return _linear((input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2), weight.flatten(2), bias)
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    axes = [axis for axis in range(1, v.ndim) if dim == -1 or axis != dim % (v.ndim - 1) + 1]
+    norm = torch.linalg.vector_norm(v, dim=axes, keepdim=True) if axes else v.abs()
+    return v * (g.reshape(norm.shape) / norm)
 
 
 def _layer_norm(input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
@@ -182,33 +171,28 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
     return y.permute(1, 2, 0, 3), None
 
 
-# Each with the axes that its input has when there is a batch, counting the members, if that is fixed.
-_DROPOUTS = dict.fromkeys(("dropout", "alpha_dropout", "feature_alpha_dropout")) | {
-    f"dropout{dims}d": dims + 3 for dims in (1, 2, 3)
-}
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
-RULES: dict[str, Callable[..., Any]] = {
-    "linear": _linear,
-    "layer_norm": _layer_norm,
-    "embedding": _embedding,
-    "scaled_dot_product_attention": _attention,
-    "multi_head_attention_forward": _multi_head,
+KERNEL_OPERATORS = (nn.Linear, nn.LayerNorm, nn.Embedding, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.Bilinear)
+KERNEL_OPERATORS += tuple(getattr(nn, f"{name}{dims}d") for name in ("Conv", "ConvTranspose") for dims in "123")  # type: ignore[assignment]
+"""The stock modules whose operators have a rule here."""
+
+RULES: dict[Any, Callable[..., Any]] = {
+    fused: _fused,
+    F.linear: _linear,
+    F.bilinear: _bilinear,
+    F.layer_norm: _layer_norm,
+    F.embedding: _embedding,
+    F.scaled_dot_product_attention: _attention,
+    F.multi_head_attention_forward: _multi_head,
+    _torch.weight_norm: _weight_norm,
 }
 for _dims in "123":
     for _name, _order in (
         (f"conv{_dims}d", "stride padding dilation groups"),
         (f"conv_transpose{_dims}d", "stride padding output_padding groups dilation"),
     ):
-        RULES[_name] = functools.partial(_conv, _name, _order)
+        RULES[getattr(F, _name)] = functools.partial(_conv, _name, _order)
 for _kind in ("lstm", "gru"):
-    RULES[_kind] = functools.partial(_recurrent, _kind)
-    RULES[f"{_kind}_cell"] = functools.partial(_cell, _kind)
-
-# These apply only under torch.compile, where vmap's own rules would pin the batch size or fail when it changes.
-_COMPILED_RULES: dict[str, Callable[..., Any]] = {"cat": _cat}
-_COMPILED_RULES |= {name: functools.partial(_dropout, getattr(F, name)) for name in _DROPOUTS}
-RULES |= _COMPILED_RULES
-
-_COMPILED_NAMES = {getattr(F, name, None) or getattr(torch, name): name for name in RULES}
-_NAMES = {function: name for function, name in _COMPILED_NAMES.items() if name not in _COMPILED_RULES}
+    RULES[getattr(torch, _kind)] = functools.partial(_recurrent, _kind)
+    RULES[getattr(torch, f"{_kind}_cell")] = functools.partial(_cell, _kind)

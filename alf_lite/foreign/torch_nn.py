@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from alf_lite.core.record import member_type
+from alf_lite.core.record import WRITES, Writes, member_type
 from alf_lite.core.registry import KERNELS, LINKS, STOCK_TYPES, link_activation, run_chain
 from alf_lite.core.values import map_tensors
 from alf_lite.errors import InputError
+from alf_lite.foreign.operators import fused
 from alf_lite.kernels import norms, recurrent
 from alf_lite.kernels.context import check_channels, once
 from alf_lite.kernels.conv import conv
@@ -130,7 +131,11 @@ def _recurrent(m: Any, input: Any, hx: Any = None) -> Any:
     "Hardsigmoid LogSigmoid Hardshrink Softshrink Tanhshrink Threshold RReLU Dropout AlphaDropout"
 )
 def _elementwise(m: Any, input: Tensor) -> Tensor:
-    return _stock_forward(m, input.clone() if vars(m).get("inplace") else input)
+    return _stock_forward(m, input.clone() if vars(m).get("inplace") and not _may_write() else input)
+
+
+def _may_write() -> bool:
+    return not torch.compiler.is_compiling() and WRITES.get() is Writes.ALL
 
 
 @_kernel("Identity")
@@ -188,6 +193,29 @@ def _channelwise(m: Any, input: Tensor) -> Any:
 def _by_channel(function: Any, x: Tensor) -> Any:
     """Apply a function that treats each channel alone, with the members as more channels."""
     return map_tensors(lambda y: y.unflatten(1, x.shape[1:3]), function(x.flatten(1, 2)))
+
+
+def _view_sequential(m: Any, input: Any) -> Any:
+    return sequential(m, input, run=lambda x, blocks: (fused if blocks[0].weight.ndim == 2 else chain)(x, blocks))
+
+
+def _view_encoder(
+    m: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> Any:
+    """In inference a plain ``nn.TransformerEncoder`` leaves zeros for padding, but not under a function mode."""
+    y = nn.TransformerEncoder.forward(m, src, mask, src_key_padding_mask, is_causal)
+    learns = torch.is_grad_enabled() and any(t.requires_grad for t in (src, *m.layers[0].parameters()))
+    skips = m.use_nested_tensor and torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
+    if src_key_padding_mask is None or mask is not None or m.layers[0].training or src.ndim != 3 or learns or not skips:
+        return y
+    padded, zeros = src_key_padding_mask != 0, y.new_zeros(y.shape[-1])
+    if m.mask_check:  # it skips only if all padding is at the end
+        padded = padded & (padded[:, 1:] >= padded[:, :-1]).all()
+    return torch.where(padded.unsqueeze(-1), zeros if m.norm is None else m.norm(zeros), y)
+
+
+VIEW_FORWARDS: dict[type, Any] = {nn.Sequential: _view_sequential, nn.TransformerEncoder: _view_encoder}
+"""What the view of a stock module runs in place of its ``forward``."""
 
 
 def _link_linear(m: Any, blocks: list[Block]) -> bool:

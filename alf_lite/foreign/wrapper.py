@@ -5,20 +5,25 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from alf_lite import _torch
 from alf_lite.core import axes
-from alf_lite.core.graph import blank_member, clone, merged, rebuild, without_axis
+from alf_lite.core.graph import attributes, blank_member, differs_by_member, merged
 from alf_lite.core.layer import Layer
-from alf_lite.core.record import Batched, Runs, is_hooked, shape_of
-from alf_lite.core.registry import KERNELS, WRAPPERS
-from alf_lite.core.values import check_members, map_shared, map_tensors
+from alf_lite.core.origins import note_setting
+from alf_lite.core.record import WRAPPERS, Batched, Runs, Way, is_hooked, shape_of
+from alf_lite.core.registry import KERNELS
+from alf_lite.core.values import check_members, map_shared, map_tensors, tensors_in
 from alf_lite.errors import locate
-from alf_lite.foreign import dispatch, loop, torch_nn
-from alf_lite.foreign.mutations import Watch
+from alf_lite.foreign import dispatch, loop, torch_nn, tracing
+from alf_lite.foreign.arguments import Call, Inputs, ensembles_in
+from alf_lite.foreign.saving import refusing_to_save
 
 Self = TypeVar("Self", bound="Foreign")
 
@@ -29,35 +34,42 @@ class Foreign(Batched):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return call(self, "forward", *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        state = self.__dict__
-        for table in ("_parameters", "_buffers", "_modules"):
-            if name in state.get(table, ()):
-                return state[table][name]
-        if "_record" in state and not name.startswith("__") and hasattr(state["_record"].member_type, name):
-            found = getattr(state["_record"].member_type, name)
-            if inspect.isfunction(found):
-                return functools.partial(call, self, name)
-            if not isinstance(found, (property, functools.cached_property)):
-                return found
-            raise AttributeError(f"{name!r} is a property of each member; read member(ensemble, i).{name}")
-        raise AttributeError(f"this ensemble of {self._get_name()} has no attribute {name!r}")
+    def _missing(self, name: str) -> Any:
+        kind = self._record.member_type
+        if kind is None or name.startswith("__") or not hasattr(kind, name):
+            raise AttributeError(f"this ensemble of {self._get_name()} has no attribute {name!r}")
+        found = getattr(kind, name)
+        if isinstance(found, (property, functools.cached_property)):
+            return _run(self, lambda member, _: getattr(member, name), ((), {}), axis=0)
+        return Method(self, name) if inspect.isfunction(found) else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(getattr(self._record.member_type, name, None), property):
             raise AttributeError(f"{name!r} is a property of each member; set the attribute behind it, or use a method")
         super().__setattr__(name, value)
+        note_setting(self, name, value)
 
     def train(self: Self, mode: bool = True) -> Self:
         if self._record.member_type.train is nn.Module.train:
             return super().train(mode)
-        _switch_mode(self, lambda member: member.train(mode))
-        return self
+        return _for_each_member(self, lambda member: member.train(mode))
 
     def eval(self: Self) -> Self:
         if self._record.member_type.eval is nn.Module.eval:
             return super().eval()
-        _switch_mode(self, lambda member: member.eval())
+        return _for_each_member(self, lambda member: member.eval())
+
+    def apply(self: Self, fn: Callable[[nn.Module], object]) -> Self:
+        def invoke(member: nn.Module, inputs: Inputs) -> None:
+            hooks = RemovableHandle.next_id
+            member.apply(fn)  # type: ignore[arg-type]
+            if RemovableHandle.next_id != hooks:
+                raise ValueError("apply works on passing views of the members; register hooks on ensemble.modules()")
+
+        if any(hasattr(parameter, "device_mesh") for parameter in self.parameters()):
+            raise ValueError("apply cannot reach members that are sharded over processes; apply it before sharding")
+        with torch.no_grad():
+            loop.run(Call([self], invoke, ((), {})))
         return self
 
     def _get_name(self) -> str:
@@ -88,11 +100,46 @@ class ForeignSequential(Foreign):
         setattr(self, list(self._modules)[index], module)
 
 
+class ForeignLookalike(Foreign):
+    """An ensemble of a stock layer with no matrix, such as a norm. ``isinstance`` sees the members' class.
+
+    Code that picks such a layer by its type works on the ensemble too. For an ``nn.Linear`` it would not: torch's
+    initialisers would take the member axis for the outputs.
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._record.member_type or type(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), self.__getstate__()
+
+
 class ForeignLayer(Foreign, Layer):
     """An ensemble of a subclass of ``Layer`` that has a ``forward`` of its own."""
 
 
 WRAPPERS.update({nn.Module: Foreign, nn.Sequential: ForeignSequential, Layer: ForeignLayer})
+_HOMES = ("activation", "batchnorm", "dropout", "flatten", "instancenorm", "normalization", "pooling")
+_LOOKALIKES = [c for home in _HOMES for _, c in inspect.getmembers(getattr(nn.modules, home), inspect.isclass)]
+WRAPPERS.update({cls: ForeignLookalike for cls in _LOOKALIKES if cls.__module__.endswith(_HOMES)})
+del WRAPPERS[nn.MultiheadAttention]
+
+
+class Method:
+    """A method of the members, bound to their ensemble."""
+
+    def __init__(self, ensemble: Foreign, name: str) -> None:
+        self.__self__, self.__name__ = ensemble, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call(self.__self__, self.__name__, *args, **kwargs)
+
+
+def split_method(value: Any) -> tuple[Any, str]:
+    """The module and the name of a bound method. Anything else goes with ``"forward"``."""
+    is_method = isinstance(value, (Method, MethodType)) and isinstance(value.__self__, nn.Module)
+    return (value.__self__, value.__name__) if is_method else (value, "forward")
 
 
 def call(module: Foreign, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,17 +164,18 @@ def call(module: Foreign, method: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def kernel_for(module: Foreign) -> Callable[..., Any] | None:
-    """The kernel for the exact type of the members, unless hooks make them do something else."""
-    return None if module._record.hooks else KERNELS.get(module._record.member_type)
+    """The kernel for the exact type of the members, unless hooks or their own settings make them do something else."""
+    kernel = KERNELS.get(module._record.member_type)
+    return None if kernel is None or module._record.hooks or differs_by_member(attributes(module)) else kernel
 
 
 def _dispatch(module: Foreign, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kernel = kernel_for(module) if method == "forward" else None
     result = NotImplemented if kernel is None else _on_kernel(module, kernel, args, kwargs)
     if result is NotImplemented:
-        return dispatch.run(module, functools.partial(_invoke, method), method, (args, kwargs))
+        return _run(module, functools.partial(_invoke, method), (args, kwargs))
     if not torch.compiler.is_compiling():
-        module._record.runs.last = "kernel"
+        module._record.runs.note(Way.KERNEL)
     return result
 
 
@@ -144,40 +192,34 @@ def _on_kernel(module: Foreign, kernel: Callable[..., Any], args: Any, kwargs: A
     return map_tensors(lambda y: y.unflatten(min(1, y.ndim - 1), shape), result)
 
 
-def _invoke(method: str, member: Any, inputs: Any) -> Any:
+def _run(module: Foreign, invoke: Callable[[Any, Inputs], Any], inputs: Inputs, axis: int = 1) -> Any:
+    call = Call([module, *ensembles_in(inputs, module.ensemble_shape[0])], invoke, inputs, axis)
+    # A graph break inside a loop makes torch.compile give up this whole frame, which then runs uncompiled.
+    traced = []
+    for _ in range(torch.compiler.is_dynamo_compiling()):
+        traced.append(tracing.run(call))
+    return traced[0] if traced else _run_uncompiled(call)
+
+
+_run_uncompiled = _torch.hidden_from_compiler(dispatch.run)
+
+
+def _invoke(method: str, member: Any, inputs: Inputs) -> Any:
     if isinstance(member, Foreign) and not is_hooked(member):  # an ensemble of ensembles, one axis at a time
         return _dispatch(member, method, *inputs)
-    args, kwargs = inputs if shape_of(member) else map_shared(lambda value: map_tensors(clone, value), inputs)
-    return (member if method == "forward" else getattr(member, method))(*args, **kwargs)
+    if method == "forward":
+        return member(*inputs[0], **inputs[1])
+    if torch.compiler.is_compiling() or tensors_in(inputs):
+        return getattr(member, method)(*inputs[0], **inputs[1])
+    with refusing_to_save():
+        return getattr(member, method)(*inputs[0], **inputs[1])
 
 
-@torch.no_grad()
-def _switch_mode(module: Foreign, switch: Callable[[Any], Any]) -> None:
+def _for_each_member(module: Self, switch: Callable[[Any], Any]) -> Self:
     """Follow the members' own ``train`` or ``eval``, which may keep a part frozen or turn off their noise."""
-
-    def on_member(member: Any, inputs: Any) -> None:
-        switch(member)
-
-    blanks: dict[Tensor, Tensor] = {}
-
-    def blank(t: Tensor) -> Tensor:
-        return blanks.setdefault(
-            t, torch.empty(t.shape[1:], dtype=t.dtype, device="meta").requires_grad_(t.requires_grad)
-        )
-
-    with torch.inference_mode(False), torch.no_grad():  # so that writes are counted
-        views = rebuild(module, blank, without_axis(0))
-        watch = Watch(views)
-        switch(views[module])
-    written = [tensor for tensor, stand_in in blanks.items() if stand_in._version]
-    if written or any(name != "training" for _, name in watch.changes()):
-        loop.run(module, on_member, ())  # it does more than set flags, so it needs each member's data
-        torch.autograd.graph.increment_version(written)  # for an enclosing ensemble to see
-    for node, view in views.items():
-        node.training = view.training
-    for parameter in module.parameters():
-        if parameter.requires_grad != blanks[parameter].requires_grad:
-            parameter.requires_grad_(not parameter.requires_grad)
+    with torch.no_grad():
+        _run_uncompiled(Call([module], lambda member, _: [switch(member), None][1], ((), {})))
+    return module
 
 
 def _unmark(inputs: Any) -> Any:

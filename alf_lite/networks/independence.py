@@ -2,9 +2,8 @@
 
 from torch import nn
 
-from alf_lite.core.layer import Lambda
-from alf_lite.core.record import HOLDERS, is_hooked, is_ours, member_type, record_of
-from alf_lite.core.registry import STOCK_TYPES
+from alf_lite.core.record import is_hooked, member_type
+from alf_lite.core.registry import STOCK_TYPES, is_known
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -16,14 +15,12 @@ def treats_rows_alone(module: nn.Module) -> bool:
 
 def _alone(node: nn.Module) -> bool:
     kind, state = member_type(node), vars(node)
-    if is_hooked(node) or record_of(node).hooks:
+    if is_hooked(node) or not is_known(node) or (node.training and "running_mean" in node._buffers):
         return False
     if kind in _BATCH_NORMS:
-        return not node.training and bool(state["track_running_stats"])
-    if kind is Lambda:
-        return state["_elementwise"] is not None
+        return bool(state["track_running_stats"])
     if kind in STOCK_TYPES:
         dim = state.get("dim", state.get("start_dim", 1)) or 0
         off_batch = dim > 0 or dim == -1  # -1 could reach the batch only on [B]
         return off_batch and not state.get("scale_grad_by_freq") and state.get("batch_first", True)
-    return is_ours(kind) or kind in HOLDERS
+    return True

@@ -12,8 +12,7 @@ from alf_lite import nest
 from alf_lite.core.graph import blank_member, same_generators, scratch_copy
 from alf_lite.core.initialisation import Init
 from alf_lite.core.layer import Layer, call_child
-from alf_lite.core.record import has_global_hooks, is_hooked, member_type, needs_wrapper
-from alf_lite.core.registry import WRAPPERS
+from alf_lite.core.record import WRAPPERS, has_global_hooks, is_hooked, member_type, needs_wrapper
 from alf_lite.core.stacking import fresh_copy
 from alf_lite.core.values import check_members, map_tensors, tensors_in
 from alf_lite.errors import InputError, check_int, locate

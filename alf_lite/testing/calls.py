@@ -1,6 +1,8 @@
 """Calls an ensemble or a member in the same way, and records what came of it."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,12 +19,13 @@ from alf_lite.networks.batches import random_input
 from alf_lite.networks.network import Network
 
 
-def observe(module: nn.Module, inputs: Any) -> tuple[Any, dict[str, Any]]:
+def observe(module: nn.Module, inputs: Any, method: str) -> tuple[Any, dict[str, Any]]:
     """The outputs of a call, with its buffers and gradients, each as ``(like the inputs, by name)``."""
     leaves = map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point() and x.ndim > 0), inputs)
     # Plain foreign code may write into its input. Ours, and any ensemble, gets the caller's own tensors.
     protected = isinstance(module, Layer) or hasattr(module, "ensemble_shape")
-    outputs = plain_values(run(module, leaves if protected else map_tensors(clone, leaves)))
+    with _differentiable_recurrence(module):
+        outputs = plain_values(run(module, leaves if protected else map_tensors(clone, leaves), method))
     weights = {name: p for name, p in module.named_parameters() if p.requires_grad}
     sources = [*(x for x in tensors_in(leaves) if x.requires_grad), *weights.values()]
 
@@ -45,11 +48,13 @@ def observe(module: nn.Module, inputs: Any) -> tuple[Any, dict[str, Any]]:
     return outputs, found
 
 
-def run(module: nn.Module, inputs: Any) -> Any:
+def run(module: nn.Module, inputs: Any, method: str) -> Any:
     """Call a module; a recurrent network four times, so that its state comes into play."""
     args, kwargs = inputs
     if not hasattr(module, "ensemble_shape") or not module.ensemble_shape:
         args, kwargs = nest.map_structure(lambda leaf: leaf.value if isinstance(leaf, Shared) else leaf, inputs)
+    if method != "forward":
+        return getattr(module, method)(*args, **kwargs)
     if not (isinstance(module, Network) and module.is_rnn):
         return module(*args, **kwargs)
     x, *state = args
@@ -59,13 +64,21 @@ def run(module: nn.Module, inputs: Any) -> Any:
     return results
 
 
+@contextlib.contextmanager
+def _differentiable_recurrence(module: nn.Module) -> Iterator[None]:
+    """cuDNN's recurrent layers have no backward pass in eval mode, and never a second one."""
+    is_cudnn = any(isinstance(part, nn.RNNBase) and next(part.parameters()).is_cuda for part in module.modules())
+    with torch.backends.cudnn.flags(enabled=False) if is_cudnn else contextlib.nullcontext():
+        yield
+
+
 def generators_of(module: nn.Module, *tensors: Tensor) -> list[torch.Generator]:
     """The random generators that a module may draw from."""
     indices = {t.device.index for t in (*module.parameters(), *module.buffers(), *tensors) if t.is_cuda}
     return [torch.default_generator, *(torch.cuda.default_generators[i] for i in indices)]
 
 
-def as_arguments(module: nn.Module, example: Any) -> tuple[Any, ...]:
+def as_arguments(module: nn.Module, example: Any, method: str) -> tuple[Any, ...]:
     """The positional arguments that ``example`` stands for. Without one they are drawn from the input spec."""
     if example is None:
         specs = input_spec(module)
@@ -73,7 +86,7 @@ def as_arguments(module: nn.Module, example: Any) -> tuple[Any, ...]:
             raise ValueError(f"{type(module).__name__} has no input spec; pass example_input")
         return (random_input(module, specs, 5),)
     kind: Any = member_type(module)
-    function: Any = module.func if kind is Lambda else kind.forward.__get__(module)
+    function: Any = module.func if kind is Lambda else getattr(kind, method).__get__(module)
     if type(example) is not tuple or isinstance(module, Network) or inspect.isbuiltin(function):
         return (example,)
     parameters = inspect.signature(function).parameters.values()

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.core import axes
+from alf_lite.core.constructors import construct, is_constructor
 from alf_lite.core.ensembles import make_parallel, stack
 from alf_lite.core.graph import clone, same_generators, scratch_copy
 from alf_lite.core.initialisation import Init
 from alf_lite.core.layer import as_module
 from alf_lite.core.stacking import member
 from alf_lite.core.values import map_tensors, tensors_in
+from alf_lite.errors import type_name
 from alf_lite.testing.calls import (
     as_arguments,
     generators_of,
@@ -29,6 +31,7 @@ from alf_lite.testing.calls import (
 )
 
 _RETRIES = 4
+_TF32_EPS = 2**-10
 _RANDOM_CALLS = 20
 
 
@@ -40,6 +43,7 @@ def assert_parallel_equivalent(
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
     init: Init | None = None,
+    method: str = "forward",
 ) -> None:
     """Check that ``make_parallel(module, n)`` is ``n`` separate copies of ``module``, or raise ``AssertionError``.
 
@@ -49,27 +53,32 @@ def assert_parallel_equivalent(
     ``module`` and the random generators are left as they were.
 
     Args:
-        module: Any layer, network, module or function.
+        module: Any layer, network, module, function or constructor.
         example_input: One member's ``[B, ...]`` input; a tuple of them if ``forward`` needs several. The
             default is drawn from the module's input spec.
         n: The number of members.
         args: Further arguments for one member.
         kwargs: Keyword arguments for one member.
         init: As in ``make_parallel``.
+        method: The name of the method to check.
 
     >>> assert_parallel_equivalent(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)))
     """
-    module = as_module(module)
+    source = module if is_constructor(module) else as_module(module)
+    with torch.random.fork_rng(devices=[]):
+        module = source if isinstance(source, nn.Module) else construct(source)
+    if not callable(getattr(module, method, None)):
+        raise ValueError(f"{type_name(module)} has no method {method!r}")
     with same_generators(module, *tensors_in(example_input)), torch.enable_grad():
-        ensemble = _check_drawing(module, n, init)
+        ensemble = _check_initialisation(source, module, n, init)
         _check_structure(module, ensemble, n)
-        example = (*as_arguments(module, example_input), *args), kwargs or {}
+        example = (*as_arguments(module, example_input, method), *args), kwargs or {}
         _check_reversible(module, _nudged(ensemble), n)  # equal biases would hide a mix-up of members
         for training in (True, False):
             # Rounding can tip a value over ReLU's kink. Unlike a bug, that goes away with other weights.
-            doubts = _check_function(_nudged(ensemble).train(training), example, n)
+            doubts = _check_function(_nudged(ensemble).train(training), example, n, method)
             for _ in range(_RETRIES):
-                again = _check_function(_nudged(ensemble).train(training), example, n) if doubts else {}
+                again = _check_function(_nudged(ensemble).train(training), example, n, method) if doubts else {}
                 doubts = {what: error for what, error in doubts.items() if what in again}
             for error in doubts.values():
                 raise error
@@ -84,13 +93,13 @@ def _nudged(module: nn.Module, size: float | None = 0.05) -> nn.Module:
     return copy
 
 
-def _check_drawing(module: nn.Module, n: int, init: Init | None) -> nn.Module:
+def _check_initialisation(source: Any, module: nn.Module, n: int, init: Init | None) -> nn.Module:
     before = scratch_copy(module)
     ensembles = []
     for seed in (1, 1, 0):
         for generator in generators_of(module):
             generator.manual_seed(seed)
-        ensembles.append(make_parallel(module, n, init))
+        ensembles.append(make_parallel(source, n, init))
     first, again, other = map(_tensors, ensembles)
     with _law("4, independent draws"):
         _close(module.state_dict(), before.state_dict(), "the module before and after make_parallel", exact=True)
@@ -128,26 +137,26 @@ def _check_reversible(module: nn.Module, ensemble: nn.Module, n: int) -> None:
             _close(back.state_dict(), original.state_dict(), f"member {i} and the module it was", exact=True)
 
 
-def _check_function(ensemble: nn.Module, example: Any, n: int) -> dict[str, AssertionError]:
+def _check_function(ensemble: nn.Module, example: Any, n: int, method: str) -> dict[str, AssertionError]:
     """Check laws 1 and 5. Gradients that differ are returned, and any other fault is raised."""
     inputs = axes.map_arguments(ensemble, lambda x, axis: vary(x, axis, n), *example)
     mode = "train" if ensemble.training else "eval"
-    if _is_random(ensemble, example):
-        _check_randomness(scratch_copy(ensemble), example, n)
+    if _is_random(ensemble, example, method):
+        _check_randomness(scratch_copy(ensemble), example, n, method)
         for part in ensemble.modules():  # keep the norms in training, if dropout is all that is random
             part.training = part.training and bool(list(part.buffers()))
-        if _is_random(ensemble, example):
+        if _is_random(ensemble, example, method):
             return {}
     members = [member(ensemble, i) for i in range(n)]
     untouched = scratch_copy(ensemble)
     originals = map_tensors(clone, inputs)
-    outputs, rest = observe(ensemble, inputs)
+    outputs, rest = observe(ensemble, inputs, method)
     law, doubts = f"1, same function ({mode} mode)", {}
     with _law(law):
         _close(tensors_in(inputs), tensors_in(originals), "the input before and after the call", exact=True)
         for i, plain in enumerate(members):
             own_inputs = slice_inputs(ensemble, inputs, i)
-            own_outputs, own_rest = observe(plain, own_inputs)
+            own_outputs, own_rest = observe(plain, own_inputs, method)
             _close(slice_outputs(ensemble, outputs, i), own_outputs, f"the outputs of member {i}")
             for name in own_rest:
                 _require(name in rest, f"the members have {name}, and the ensemble has none")
@@ -157,25 +166,25 @@ def _check_function(ensemble: nn.Module, example: Any, n: int) -> dict[str, Asse
                 if name == "buffers":
                     _close(got, wanted, what)
                 elif _differ(got, wanted):  # allow for how far rounding moves the member's own gradients
-                    _, shaken = observe(_nudged(member(untouched, i), None), own_inputs)
+                    _, shaken = observe(_nudged(member(untouched, i), None), own_inputs, method)
                     try:
                         _close(got, wanted, what, slack=10 * _largest(map_tensors(_gap, shaken[name], wanted)))
                     except AssertionError as error:
                         doubts[what] = AssertionError(f"law {law}: {error}")
     with _law("5, no crosstalk"):
-        _check_isolation(untouched, inputs, outputs, n)
+        _check_isolation(untouched, inputs, outputs, n, method)
     return doubts
 
 
 @torch.no_grad()
-def _check_randomness(ensemble: nn.Module, example: Any, n: int) -> None:
+def _check_randomness(ensemble: nn.Module, example: Any, n: int, method: str) -> None:
     """Members with equal weights and input must come to differ, if their results vary from call to call."""
     for tensor in (*ensemble.parameters(), *ensemble.buffers()):
         tensor[1:] = tensor[0]
     inputs = axes.map_arguments(ensemble, lambda x, axis: torch.stack([x] * n, axis + 1), *example)
     firsts = []
     for _ in range(_RANDOM_CALLS):
-        outputs = plain_values(run(scratch_copy(ensemble), inputs))
+        outputs = plain_values(run(scratch_copy(ensemble), inputs, method))
         firsts.append(slice_outputs(ensemble, outputs, 0))
         if n == 1 or _differ(firsts[-1], slice_outputs(ensemble, outputs, 1)):
             return
@@ -184,7 +193,7 @@ def _check_randomness(ensemble: nn.Module, example: Any, n: int) -> None:
         _require(varied < _RANDOM_CALLS // 2, "members 0 and 1 draw the same random numbers")
 
 
-def _check_isolation(ensemble: nn.Module, inputs: Any, outputs: Any, n: int) -> None:
+def _check_isolation(ensemble: nn.Module, inputs: Any, outputs: Any, n: int, method: str) -> None:
     def poison(x: Tensor, axis: int) -> Tensor:
         return x.index_fill(axis + 1, torch.tensor([0], device=x.device), math.nan) if x.is_floating_point() else x
 
@@ -192,7 +201,7 @@ def _check_isolation(ensemble: nn.Module, inputs: Any, outputs: Any, n: int) -> 
         for parameter in ensemble.parameters():
             parameter[0] = math.nan
     try:
-        result = plain_values(run(ensemble, axes.map_arguments(ensemble, poison, *inputs)))
+        result = plain_values(run(ensemble, axes.map_arguments(ensemble, poison, *inputs), method))
     except ValueError as error:
         if "to satisfy the constraint" in str(error):  # a distribution refuses NaN, as the member's would
             return
@@ -202,10 +211,10 @@ def _check_isolation(ensemble: nn.Module, inputs: Any, outputs: Any, n: int) -> 
         _close(got, wanted, f"the outputs of member {i} with and without NaN in member 0")
 
 
-def _is_random(ensemble: nn.Module, example: Any) -> bool:
+def _is_random(ensemble: nn.Module, example: Any, method: str) -> bool:
     first, used = member(ensemble, 0), generators_of(ensemble, *tensors_in(example))
     states = [generator.get_state() for generator in used]
-    run(first, map_tensors(clone, example))
+    run(first, map_tensors(clone, example), method)
     return _differ(states, [generator.get_state() for generator in used])
 
 
@@ -219,9 +228,15 @@ def _close(got: Any, wanted: Any, what: str, exact: bool = False, slack: float =
     # One tolerance for all: a gradient that should be zero holds the rounding errors of its neighbours.
     size = max(_largest(right), 1e-2)
     for a, b in zip(left, right, strict=True):
-        tolerance = 0 if exact or not b.is_floating_point() else torch.finfo(b.dtype).eps ** 0.55
+        tolerance = 0 if exact or not b.is_floating_point() else _precision(b) ** 0.55
         options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance * size + slack, "equal_nan": True}
         torch.testing.assert_close(a, b, msg=lambda detail: f"{what} differ. {detail}", **options)
+
+
+def _precision(tensor: Tensor) -> float:
+    """On CUDA, cuDNN rounds the factors of float32 products to TF32 by default, and other products may too."""
+    is_rounded = tensor.is_cuda and tensor.dtype == torch.float32
+    return _TF32_EPS if is_rounded else torch.finfo(tensor.dtype).eps
 
 
 def _largest(values: Any) -> float:

@@ -24,7 +24,7 @@ class DataDependent(nn.Module):
         self.fc = nn.Linear(4, 4)
 
     def forward(self, x):
-        return self.fc(x) if x.sum() > 0 else -self.fc(x)
+        return self.fc(x) if self.fc(x).sum().item() > 0 else -self.fc(x)
 
 
 class Gated(nn.Module):

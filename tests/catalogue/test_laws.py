@@ -81,14 +81,12 @@ def backward(outputs):
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.loops])
-def test_operator_calls_do_not_grow_with_n(name, request):
-    if name == "nn.Bilinear":
-        request.applymarker(pytest.mark.xfail(reason="vmap has no rule for it: torch loops inside, and warns"))
+def test_operator_calls_do_not_grow_with_n(name):
     counts = []
     for n in (3, 7):
         ensemble = make_parallel(CASES[name].build(), n)
         args = CASES[name].ensemble_args(ensemble)
-        ensemble(*args)  # foreign code settles how it runs on its first call
+        ensemble(*args)  # the first call plans
         with Operators() as operators:
             backward(ensemble(*args))
         counts.append(operators.calls)

@@ -198,8 +198,10 @@ def test_zero_grad_apply_named_modules_and_repr(name):
     ensemble.zero_grad()
     assert all(p.grad is None for p in ensemble.parameters())
     visited = []
-    assert ensemble.apply(visited.append) is ensemble
-    assert set(visited) == set(ensemble.modules())
+    assert ensemble.apply(lambda part: visited.append(type(part))) is ensemble
+    wanted = []
+    member(ensemble, 0).apply(lambda part: wanted.append(type(part)))
+    assert visited == wanted * 3
     plain = CASES[name].build()
     if isinstance(plain, nn.Module):
         assert list(dict(ensemble.named_modules())) == list(dict(plain.named_modules()))

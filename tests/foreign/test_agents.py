@@ -112,8 +112,11 @@ def test_setting_a_property_is_not_ignored():
 
 
 def test_unfreezing_in_a_method_is_not_ignored():
-    with pytest.raises(ValueError, match=r"cannot unfreeze 'q\.0\.weight'"):
-        make_parallel(Agent().requires_grad_(False), 3).unfreeze()
+    ensemble = make_parallel(Agent, 3).requires_grad_(False)
+    ensemble.unfreeze()
+    assert [name for name, p in ensemble.named_parameters() if p.requires_grad] == [
+        f"q.{name}" for name, _ in ensemble.q.named_parameters()
+    ]
 
 
 def test_an_optimiser_inside_steps_only_from_outside():

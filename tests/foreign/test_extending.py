@@ -159,11 +159,11 @@ def test_subclass_that_handles_member_axes_itself():
 def test_opting_in_does_not_reach_a_later_forward():
     ensemble = make_parallel(centred(OptsIn)(4, 4), N)
     ensemble(torch.ones(5, N, 4))
-    assert ensemble.seen == ((5, 4),) * N
+    assert ensemble.seen == (5, 4)
 
 
 def branch(m, x):
-    return m.fc(x) if x.sum() > 0 else x
+    return m.fc(x) if x.sum().item() > 0 else x
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def branch(m, x):
         (lambda: Custom(lambda m, x: m.norm(m.fc(x)).view(3, 2, 2), norm=nn.BatchNorm1d(4)), "vmap"),
         (lambda: Custom(lambda m, x: m.fc(x).sum()), "vmap"),
         (lambda: Custom(branch), "loop"),
-        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), "loop"),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), "vmap"),
     ],
 )
 @pytest.mark.parametrize("inner", [2, N])

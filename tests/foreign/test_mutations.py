@@ -16,9 +16,11 @@ from tests.by_member import Custom, N, assert_runs, assert_same_call, distinct, 
 pytestmark = pytest.mark.filterwarnings("ignore::alf_lite.LoopWarning")
 
 
-def stateful(update):
+def stateful(update, loops=False):
     def forward(m, x):
         kept = update(m, x.detach().mean(0))
+        if loops:  # after the update, so that there is something to undo
+            x = x * m.fc(x).max().item()
         return m.fc(x) + (m.total if kept is None else kept)
 
     attributes = {"loose": torch.zeros(4), "count": 0, "log": [], "recent": deque(maxlen=2), "last": None}
@@ -104,30 +106,42 @@ KEEPERS = [rebind_buffer, rebind_data, write_weight_data, toggle_buffer, set_ten
 KEEPERS += [append_deep, write_table, update_helper, install_hook]
 
 
-@pytest.mark.parametrize("update", KEEPERS)
-def test_each_member_keeps_what_it_writes(update):
-    ensemble = assert_runs("loop", lambda: stateful(update), randn(3, 4))
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("update", [write_buffer, write_weight, *KEEPERS])
+def test_each_member_keeps_what_it_writes(update, loops):
+    path = "loop" if loops or update is install_hook else "vmap"
+    ensemble = assert_runs(path, lambda: stateful(update, loops), randn(3, 4))
     assert_same_call(ensemble, [member(ensemble, i) for i in range(N)], randn(3, 4))
 
 
+@pytest.mark.parametrize("loops", [False, True])
 @pytest.mark.parametrize("update", [write_buffer, *KEEPERS])
-def test_ensemble_of_ensembles_keeps_what_it_writes(update):
-    members = [distinct(lambda: stateful(update), 2) for _ in range(N)]
+def test_ensemble_of_ensembles_keeps_what_it_writes(update, loops):
+    members = [distinct(lambda: stateful(update, loops), 2) for _ in range(N)]
     ensemble, x = stack([stack(row) for row in members]), randn(3, 2, 4)
     for _ in range(3):
         wanted = [torch.stack([plain(x[:, i, j]) for j, plain in enumerate(members[i])], 1) for i in range(N)]
         torch.testing.assert_close(ensemble(x), torch.stack(wanted, 1))
 
 
-@pytest.mark.parametrize("update", [rebind_buffer, count, append, install_hook, lambda m, mean: mean.max().item()])
-def test_code_that_needs_the_loop_only_later(update):
+def read_value(m, mean):
+    return mean.max().item()
+
+
+def in_a_checkpoint(m, mean):
+    return checkpoint(lambda h: m.fc(h).tanh(), mean, use_reentrant=False)
+
+
+@pytest.mark.parametrize("update", [*KEEPERS, read_value, in_a_checkpoint])
+def test_a_branch_that_is_first_taken_later(update):
     def sometimes(m, mean):
         write_buffer(m, mean)
         return update(m, mean) if len(m.switch) else None
 
     members, x = distinct(lambda: stateful(sometimes)), randn(3, 4)
     ensemble = stack(members)
-    for switch, path in (((), "vmap"), ((1,), "loop"), ((1,), "loop")):
+    later = "loop" if update in (install_hook, read_value, in_a_checkpoint) else "vmap"
+    for switch, path in (((), "vmap"), ((), "vmap"), ((1,), later), ((1,), later)):
         for module in (ensemble, *members):
             module.switch = switch
         assert_same_call(ensemble, members, x)
@@ -154,14 +168,14 @@ def test_forward_that_adds_weights_is_an_error():
 
 
 def test_the_warning_gives_the_reason_and_points_at_the_caller():
-    ensemble = make_parallel(stateful(rebind_buffer), 2)
-    with pytest.warns(LoopWarning, match="Custom runs one member at a time, because it rebinds the buffer") as caught:
-        ensemble(torch.ones(1, 2, 4))
+    ensemble = make_parallel(stateful(read_value), 2)
+    with pytest.warns(LoopWarning, match="Custom runs one member at a time, because it reads the values") as caught:
+        ensemble(torch.randn(1, 2, 4))
     assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize("branch", [False, True])
-def test_settling_leaves_no_trace(branch):
+def test_a_failed_attempt_leaves_no_trace(branch):
     def forward(m, x):
         y = m.norm(m.fc(x)) * torch.rand_like(x)
         return y * y.max().item() * random.random() if branch else y
@@ -237,7 +251,7 @@ def test_checkpoint_outside(reentrant, last):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-@pytest.mark.parametrize(("update", "path"), [(write_buffer, "vmap"), (count, "loop")])
+@pytest.mark.parametrize(("update", "path"), [(write_buffer, "vmap"), (count, "vmap"), (read_value, "loop")])
 def test_without_gradients_and_then_with(mode, update, path):
     members, x = distinct(lambda: stateful(update)), randn(3, 4)
     ensemble = stack(members)
@@ -300,6 +314,9 @@ class Reverse(torch.autograd.Function):
         return -grad
 
 
+reverse = Reverse.apply  # by this name it cannot be batched
+
+
 def input_gradient(m, x):
     return torch.autograd.grad(m.fc(x).tanh().sum(), x, create_graph=True)[0]
 
@@ -316,7 +333,7 @@ def only_in_training(m, x):
     return 2 * y if y.requires_grad else y
 
 
-@pytest.mark.parametrize("forward", [lambda m, x: Reverse.apply(m.fc(x)), input_gradient, tensor_hook])
+@pytest.mark.parametrize("forward", [lambda m, x: reverse(m.fc(x)), input_gradient, tensor_hook])
 def test_code_that_works_with_autograd(forward):
     assert_runs("loop", lambda: Custom(forward), randn(3, 4))
 

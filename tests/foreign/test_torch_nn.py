@@ -84,7 +84,7 @@ def test_kernel_equals_torch(build, shape):
 @pytest.mark.parametrize(("build", "shape"), CASES, ids=NAMES)
 def test_stock_module_inside_a_hand_written_one(build, shape):
     module = build()
-    loops = isinstance(module, nn.RReLU) or getattr(module, "momentum", 0) is None
+    loops = isinstance(module, nn.RReLU)
     assert_runs("loop" if loops else "vmap", lambda: Custom(lambda m, x: m.part(x), part=build()), randn(*shape))
 
 

@@ -59,7 +59,7 @@ FORWARDS = {
     "item": ("loop", lambda m, x: x * m.fc(x).max().item()),
     "mask": ("loop", lambda m, x: m.fc(x)[x > 0].sum() * x),
     "numpy": ("loop", lambda m, x: m.fc(torch.from_numpy(x.detach().numpy() * 2))),
-    "fill": ("loop", fill),
+    "fill": ("vmap", fill),
 }
 
 
@@ -75,7 +75,7 @@ def test_forward(name, shared):
 def test_arguments_and_keywords(path):
     def forward(m, x, parts, power=1, *, mask, scale, mode=None):
         y = (m.fc(x) + parts.value * parts.extras["b"][0]).masked_fill(mask, 0) ** power * scale
-        return y.tanh() if mode == "vmap" or y.abs().sum() > 0 else y
+        return y.tanh() if mode == "vmap" or y.sum().item() > 0 else y
 
     parts, mask = Output(randn(3, 4), {"b": [randn(3, 1)]}), Shared(torch.rand(3, 4) < 0.3)
     assert_runs(path, lambda: Custom(forward), randn(3, 4), parts, 2, mask=mask, scale=torch.tensor(0.5), mode=path)
@@ -203,8 +203,7 @@ def test_other_methods_run_on_every_member():
     ensemble = assert_runs("vmap", Agent, method="penalty").train()
     assert ensemble.trunk.training and not ensemble.heads["value"].training
     assert (ensemble.LIMIT, ensemble.width(2)) == (2, 4)
-    with pytest.raises(AttributeError, match=r"member\(ensemble, i\).device"):
-        ensemble.device  # noqa: B018
+    assert ensemble.device == torch.device("cpu")
 
 
 def test_reset_parameters_of_an_ensemble_draws_each_member():
@@ -346,8 +345,9 @@ ALTERED = {
 @pytest.mark.parametrize("name", ALTERED)
 def test_altered_stock_module(name):
     build, x = ALTERED[name], randn(3, 4)
-    assert_runs("loop", build, x)
-    assert_runs("loop", lambda: Custom(lambda m, x: m.part(x), part=build()), x)
+    path = "loop" if "hook" in name else "vmap"
+    assert_runs(path, build, x)
+    assert_runs(path, lambda: Custom(lambda m, x: m.part(x), part=build()), x)
     members = distinct(lambda: nn.Sequential(nn.Linear(4, 4), build(), nn.ReLU()))
     assert_same_call(stack(members), members, x)
     ensemble = make_parallel(build().double(), N)

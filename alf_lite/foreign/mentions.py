@@ -1,0 +1,58 @@
+"""Finds the global objects that some code names, without running it."""
+
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from alf_lite.core.comparison import is_generator
+
+_DEPTH = 3
+
+
+def mentions(code: Any) -> tuple[Any, ...]:
+    """The random generators and ``autograd.Function`` classes that a class or function names, or its helpers do."""
+    found: dict[int, Any] = {}
+    level = [code]
+    for _ in range(_DEPTH):
+        level = list({id(v): v for each in level for v in _named(each) if id(v) not in found}.values())
+        found |= {id(value): value for value in level}
+    return tuple(v for v in (code, *found.values()) if is_generator(v) or is_function_class(v))
+
+
+mentions_of_class = functools.lru_cache(1024)(mentions)
+
+
+def is_function_class(value: Any) -> bool:
+    """Whether ``value`` is somebody's subclass of ``autograd.Function``."""
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function) and _is_users(value)
+
+
+def _named(value: Any) -> Iterator[Any]:
+    if isinstance(value, type):
+        for base in filter(_is_users, value.__mro__):
+            for field in vars(base).values():
+                yield field
+                yield from _named(field) if not isinstance(field, type) else ()
+    elif isinstance(value, (staticmethod, classmethod, types.MethodType)):
+        yield from _named(value.__func__)
+    elif isinstance(value, types.FunctionType):
+        yield from (cell.cell_contents for cell in value.__closure__ or () if types.CellType() != cell)
+        names = _names(value.__code__) if _is_users(value) else set()
+        for named in (value.__globals__[name] for name in names & value.__globals__.keys()):
+            yield named
+            if isinstance(named, types.ModuleType):
+                yield from (vars(named)[name] for name in names & vars(named).keys())
+
+
+@functools.lru_cache(4096)
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*[_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)])
+
+
+def _is_users(definition: Any) -> bool:
+    home = (definition.__module__ or "").split(".")[0]
+    return home not in ("torch", "alf_lite", "numpy") and home not in sys.stdlib_module_names

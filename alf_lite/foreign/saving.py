@@ -1,0 +1,44 @@
+"""Refuses a member that saves itself. All members would write one file, and only the last would be in it."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from alf_lite.foreign.operators import Refusal
+
+_SAVERS = {"save", "save_file", "save_model", "savez", "savez_compressed", "dump"}
+_LIBRARIES = {"torch", "numpy", "safetensors", "joblib"}
+_ADVICE = (
+    "the members cannot save themselves, as each would overwrite the last. Save the ensemble with "
+    "torch.save(ensemble.state_dict(), path), or one member with member(ensemble, i)"
+)
+
+
+@contextlib.contextmanager
+def refusing_to_save() -> Iterator[None]:
+    """Stop a library's ``save`` before it opens its file. This slows Python down, and stands aside for a profiler."""
+    is_free = sys.getprofile() is None
+    try:
+        if is_free:
+            sys.setprofile(_on_call)
+        yield
+    finally:
+        if is_free:
+            sys.setprofile(None)
+
+
+def check_not_saving() -> None:
+    """Raise if a tensor is being pickled."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "__reduce_ex__":
+        frame = frame.f_back
+    if frame is not None:
+        raise Refusal(_ADVICE)
+
+
+def _on_call(frame: FrameType, event: str, argument: object) -> None:
+    is_saver = event == "call" and frame.f_code.co_name in _SAVERS
+    if is_saver and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
+        raise Refusal(_ADVICE)

@@ -1,0 +1,292 @@
+"""The plain modules on which a member's code runs. They are views of the ensemble's live weights."""
+
+import enum
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alf_lite.core.comparison import BOOKKEEPING, is_generator, same
+from alf_lite.core.graph import (
+    ABSENT,
+    FSDP_PREFIX,
+    STRUCTURE,
+    PerMember,
+    is_optimiser,
+    link_weights,
+    view_state,
+    without_axis,
+)
+from alf_lite.core.plans import facts_of, guard_of
+from alf_lite.core.record import CALL_HOOKS, is_ours, member_type, record_of, shape_of
+from alf_lite.core.registry import is_known
+from alf_lite.foreign.journal import storages_of
+from alf_lite.foreign.objects import ATOMS, Copier, Differing, Snapshot, is_array, walk
+from alf_lite.foreign.operators import Refusal, Unbatchable
+from alf_lite.foreign.torch_nn import VIEW_FORWARDS
+
+NOT_STATE = {*vars(nn.Module()), *BOOKKEEPING, "ensemble_shape", "forward", "flatten_parameters"} - {"training"}
+# An attribute with more parts, or an array with more bytes, is copied only if the code reads it.
+_MANY_PARTS, _MANY_BYTES = 1000, 1 << 16
+# Stacking more tensors of attributes than this, at every call, would be slower than the loop.
+_MAX_STACKED = 256
+
+
+class Part:
+    """The view of one node, with what is needed to tell whether the node or the view has changed."""
+
+    def __init__(self, node: nn.Module, view: nn.Module) -> None:
+        self.node: Callable[[], Any] = weakref.ref(node)  # the node may own the views
+        self.view, self.children = view, dict(node._modules)
+        self.helpers: dict[str, tuple[Any, Snapshot]] = {}
+        """The view's copy of each attribute that holds state."""
+        self.originals: list[Snapshot] = []
+        self.source, self.is_stale = guard_of([node]), False
+
+    def settle(self) -> None:
+        """Take what the view holds now as unchanged."""
+        self.before, self.guard = entries(self.view), guard_of([self.view], tensors=False)
+        self.hooks = {name: dict(vars(self.view)[name]) for name in CALL_HOOKS}
+
+    def is_current(self) -> bool:
+        """Whether the node is as it was when the view was made."""
+        return not self.is_stale and self.source.holds() and all(map(Snapshot.holds, self.originals))
+
+    def changes(self, written: set[object]) -> list[str]:
+        """The names that the code has assigned or deleted, or whose contents it has changed."""
+        names = [
+            name
+            for name, (_, snapshot) in self.helpers.items()
+            if not snapshot.holds() or (written and not written.isdisjoint(storages_of(snapshot.tensors)))
+        ]
+        if not self.guard.holds():
+            names += changed_entries(self.before, self.view)
+            names += [name for name, hooks in self.hooks.items() if vars(self.view)[name].keys() - hooks.keys()]
+        return names
+
+    def read(self, name: str) -> Any:
+        """The view's value for a name."""
+        return entries(self.view).get(name, self.helpers.get(name, (ABSENT,))[0])
+
+
+class Views:
+    """A view of each node of some ensembles, for one member or, under vmap, for all at once.
+
+    Args:
+        roots: The ensembles. Hooks that were registered on them have run already, so their views have none.
+        convert: Turns a tensor ``[n, ...]`` into the member's.
+        index: The member, or None for all.
+        prepare: Called with these views, each node and its new view.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[nn.Module],
+        convert: Callable[[Tensor], Tensor],
+        index: int | None = None,
+        prepare: Callable[["Views", nn.Module, nn.Module], None] | None = None,
+    ) -> None:
+        self.convert, self.index, self.prepare = convert, index, prepare
+        self.unhooked = list(map(id, roots))
+        self.parts: dict[int, Part] = {}
+        self.tensors: dict[int, tuple[Tensor, object, Tensor]] = {}
+        self.generators: dict[int, object] = {}
+        self.functions: set[Any] = set()
+        self.failure: Exception | None = None
+        self.mode: Any = None
+        self._start_copying()
+        self.roots = [self.view(root) for root in roots]
+        self._finish_loading()
+
+    def refresh(self, nodes: Sequence[nn.Module] | None = None) -> bool:
+        """Bring the views of these nodes, or of all, up to date. False if that cannot be done."""
+        parts = list(self.parts.values()) if nodes is None else [self.parts[id(node)] for node in nodes]
+        stale = [part for part in parts if not part.is_current()]
+        if not stale:
+            return True
+        if any(part.node() is None or part.children != part.node()._modules for part in stale):
+            return False
+        self._start_copying()
+        for part in parts:  # attributes of several nodes may share a helper, so all are copied together
+            if part in stale or part.helpers:
+                self._load(part.node(), part.view)
+        self._finish_loading()
+        live = {id(tensor) for part in self.parts.values() for tensor in part.source.tensors}
+        self.tensors = {key: entry for key, entry in self.tensors.items() if key in live}
+        return True
+
+    def view(self, node: nn.Module) -> nn.Module:
+        """The view of a node."""
+        return self.parts[id(node)].view if id(node) in self.parts else self._load(node, None)
+
+    def is_watched(self, storage: object) -> bool:
+        """Whether this is the storage of a tensor that outlives the call."""
+        if self.storages is None:
+            helpers = [s.tensors for part in self.parts.values() for _, s in part.helpers.values()]
+            self.storages = storages_of(itertools.chain((entry[0] for entry in self.tensors.values()), *helpers))
+        return storage in self.storages
+
+    def originals(self) -> dict[int, Any]:
+        """The ensemble's own node or tensor for each of the views', by id."""
+        found: dict[int, Any] = {id(part.view): part.node() for part in self.parts.values()}
+        return found | {id(view): tensor for tensor, _, view in self.tensors.values()}
+
+    def own(self, value: Any, is_per_member: bool) -> Any:
+        """The member's own copy of a value. Under vmap, the tensors of n values are stacked."""
+        if not is_per_member:
+            return self.copier(value)
+        return self.copier(*value) if self.index is None else self.copier(value[self.index])
+
+    def _start_copying(self) -> None:
+        self.copier, self.stacked = Copier(functools.partial(Views._leaf, weakref.proxy(self))), 0
+        self.storages: set[object] | None = None
+        self.loading: list[tuple[Part, dict[str, Any]]] = []
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        entry = self.tensors.get(id(tensor))
+        if entry is None or entry[1] != facts_of(tensor):
+            entry = self.tensors[id(tensor)] = tensor, facts_of(tensor), self.convert(tensor)
+        return entry[2]
+
+    def _load(self, node: nn.Module, view: nn.Module | None) -> nn.Module:
+        state, record = view_state(node, self._tensor), record_of(node)
+        if type(added := state.get("_added_hooks")) is PerMember:
+            state["_added_hooks"] = () if self.index is None else added[self.index]
+        cls = without_axis(None, [node] if id(node) in self.unhooked else ())(node, state)
+        state.update({name: state[name].copy() for name in CALL_HOOKS})
+        view = object.__new__(cls) if view is None else view
+        part = self.parts[id(node)] = Part(node, view)
+        state["_modules"] = {name: None if c is None else self.view(c) for name, c in node._modules.items()}
+        vars(view).clear()
+        vars(view).update(state)
+        link_weights(view)
+        if isinstance(view, nn.RNNBase):  # it would move a member's weights out of the ensemble's
+            vars(view)["flatten_parameters"] = _do_nothing
+        if cls in VIEW_FORWARDS and "forward" not in state:
+            vars(view)["forward"] = functools.partial(VIEW_FORWARDS[cls], weakref.proxy(view))
+        # Our own layers keep no state in attributes, but these may refer to other nodes.
+        names = [name for name in state if name in record.aliases or type(state[name]) is PerMember]
+        if not (is_known(node) and is_ours(member_type(node))):
+            names += [name for name in vars(node) if name not in NOT_STATE and not isinstance(state.get(name), ATOMS)]
+        self.loading.append((part, {name: state[name] for name in names if _holds_state(name)}))
+        return view
+
+    def _finish_loading(self) -> None:
+        """Copy the attributes, which may refer to any node, now that each has its view."""
+        for part, values in self.loading:
+            view, lazy = part.view, {}
+            for name, value in values.items():
+                can_wait = not (shape_of(view) or hasattr(type(view), name) or name in NOT_STATE)
+                if can_wait and (type(value) is PerMember or _is_costly(value)):
+                    lazy[name] = vars(view).pop(name)
+                elif (own := self._copy_attribute(part, name, value)) is ABSENT:
+                    del vars(view)[name]
+                else:
+                    vars(view)[name] = own
+            if lazy:
+                reveal = functools.partial(Views._reveal, weakref.proxy(self), weakref.proxy(part))
+                vars(view)["_modules"] = _LazyAttributes(view._modules, lazy, reveal)
+            if self.prepare is not None:
+                self.prepare(weakref.proxy(self), part.node(), view)
+            part.settle()
+        self.loading = []
+
+    def _copy_attribute(self, part: Part, name: str, value: Any) -> Any:
+        stacked, self.storages = self.stacked, None
+        own = self.own(value, type(value) is PerMember)
+        if name not in NOT_STATE:
+            part.helpers[name] = own, Snapshot(own)
+        part.originals.append(Snapshot(value if self.index is None else None))  # the loop's views last for one call
+        part.is_stale |= self.stacked > stacked  # a stacked tensor does not follow its sources
+        return own
+
+    def _reveal(self, part: Part, name: str, value: Any) -> Any:
+        try:
+            if is_optimiser(value):
+                raise Refusal(
+                    f"the members cannot step an optimiser during a call, and this one uses {name!r}. "
+                    "Return the loss, and call backward() and step() outside"
+                )
+            own = self._copy_attribute(part, name, value)
+            if isinstance(own, Differing):
+                raise Unbatchable(f"it reads the attribute {name!r}, which differs between the members")
+        except Exception as error:
+            self.failure = error  # the member's own code may catch it
+            raise
+        return own
+
+    def _leaf(self, first: Any, *others: Any) -> Any:
+        if all(other is first for other in others):
+            if isinstance(first, nn.Module) and id(first) in self.parts:
+                return self.view(first)
+            if isinstance(first, Tensor):
+                if id(first) in self.tensors:
+                    return self._tensor(first)
+                return first if self.index is None or first.requires_grad else first.clone()
+            if is_generator(first):
+                self.generators[id(first)] = first
+        elif all(isinstance(other, Tensor) and isinstance(first, Tensor) for other in others):
+            self.stacked += 1
+            if self.stacked > _MAX_STACKED:
+                raise Unbatchable("it keeps a great many tensors in its attributes")
+            if all(facts_of(other)[:3] == facts_of(first)[:3] for other in others):
+                return self.convert(torch.stack([first, *others]))
+            return Differing((first, *others))
+        elif is_generator(first) or not all(type(v) is type(first) and same(first, v, {}) for v in others):
+            if any(v is None or v is ABSENT or isinstance(v, (bool, enum.Enum)) for v in (first, *others)):
+                raise Unbatchable("it reads a flag that differs between the members")  # `is` cannot be noticed
+            return Differing((first, *others))
+        return first.copy() if is_array(first) else first
+
+
+class _LazyAttributes(dict[str, Any]):
+    """A view's table of children. ``nn.Module`` looks here for a missing attribute, which is then made."""
+
+    def __init__(self, children: dict[str, Any], lazy: dict[str, Any], reveal: Callable[[str, Any], Any]) -> None:
+        super().__init__(children)
+        self.lazy, self.reveal = lazy, reveal
+        self.revealed: dict[str, Any] = {}
+
+    def __contains__(self, name: Any) -> bool:
+        if name not in self.lazy or sys._getframe(1).f_code.co_name != "__getattr__":
+            return super().__contains__(name)
+        if name not in self.revealed:
+            self.revealed[name] = self.reveal(name, self.lazy[name])
+        return self.revealed[name] is not ABSENT
+
+    def __missing__(self, name: str) -> Any:
+        return self.revealed[name]
+
+
+def entries(module: nn.Module) -> dict[str, Any]:
+    """A node's attributes, tensors and children, by name."""
+    state = module.__dict__
+    found = {name: value for name, value in state.items() if name not in NOT_STATE}
+    for table in STRUCTURE:
+        found.update(state[table])
+    return found
+
+
+def changed_entries(before: dict[str, Any], module: nn.Module) -> list[str]:
+    """The names that have been assigned or deleted since ``entries`` returned ``before``."""
+    after = entries(module)
+    return [name for name in before | after if before.get(name, ABSENT) is not after.get(name, ABSENT)]
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _holds_state(name: str) -> bool:
+    return name not in ("_record", "_added_hooks") and not name.startswith(FSDP_PREFIX)
+
+
+def _is_costly(value: Any) -> bool:
+    parts: Iterator[Any] = itertools.islice(walk(value), _MANY_PARTS)
+    costs = [_MANY_PARTS if is_array(part) and part.nbytes > _MANY_BYTES else 1 for part in parts]
+    return sum(costs) >= _MANY_PARTS or is_optimiser(value)
