@@ -42,9 +42,10 @@ def run(name: str, options: str, inputs: Tensors) -> Sequence[Tensor]:
     """The outputs of the routine ``name``."""
     taped = torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in inputs]
     if torch.compiler.is_compiling():
-        present = [t is not None for t in inputs]
-        results = _forward_op(name, options, [t for t in inputs if t is not None], present, taped, VERSION)
-        return results[: ROUTINES[name].outputs(options)]
+        present, tensors = [t is not None for t in inputs], [t for t in inputs if t is not None]
+        return (torch.ops.alf_lite.taped if taped else torch.ops.alf_lite.forward)(
+            name, options, tensors, present, taped, VERSION
+        )
     if taped:
         return _apply(name, options, *inputs)
     return ROUTINES[name].forward(options, inputs, False)
@@ -170,22 +171,38 @@ def _fake_backward(name: str, options: str, inputs: list[Tensor], *rest: Sequenc
     return [t.new_empty(t.shape) for t, want in zip(inputs, rest[-1], strict=True) if want]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.name, ctx.options, tensors, ctx.present, *_ = inputs
-    ctx.outputs = ROUTINES[ctx.name].outputs(ctx.options)
-    ctx.save_for_backward(*tensors, *output[ctx.outputs :])
-    ctx.mark_non_differentiable(*output[ctx.outputs :])
+class _Traced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, options: str, present: list[bool], *inputs: Tensor) -> tuple[Tensor, ...]:
+        results = torch.ops.alf_lite.forward(name, options, list(inputs), present, True, VERSION)
+        count = ROUTINES[name].outputs(options)
+        ctx.call = name, options, present
+        ctx.save_for_backward(*inputs, *results[count:])
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (name, options, present), saved, wanted = ctx.call, list(ctx.saved_tensors), list(ctx.needs_input_grad[3:])
+        inputs, tape = saved[: len(wanted)], saved[len(wanted) :]
+        found = torch.ops.alf_lite.backward(name, options, inputs, present, tape, list(grads), wanted)
+        return None, None, None, *_spread(found, wanted)
 
 
-def _compiled_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    count, saved = sum(ctx.present), list(ctx.saved_tensors)
-    wanted = [t.requires_grad for t in saved[:count]]
-    found = _backward_op(ctx.name, ctx.options, saved[:count], ctx.present, saved[count:], grads[: ctx.outputs], wanted)
-    return None, None, _spread(found, wanted), None, None, None
+def _taped(
+    name: str, options: str, inputs: list[Tensor], present: list[bool], taped: bool, version: str
+) -> list[Tensor]:
+    """An operator that dissolves into the other two. Dynamo would refuse tied weights if it saw the Function."""
+    return list(_Traced.apply(name, options, present, *inputs))
 
 
-_forward_op = torch.library.custom_op("alf_lite::forward", _forward, mutates_args=())
-_backward_op = torch.library.custom_op("alf_lite::backward", _backward, mutates_args=())
-_forward_op.register_fake(_fake_forward)
-_backward_op.register_fake(_fake_backward)
-_forward_op.register_autograd(_compiled_backward, setup_context=_save)
+# torch.library.custom_op would add Python of its own to every call.
+_library = torch.library.Library("alf_lite", "FRAGMENT")
+for _name, _real, _fake in (
+    ("forward", _forward, _fake_forward),
+    ("backward", _backward, _fake_backward),
+    ("taped", _taped, None),
+):
+    _library.define(_name + torch.library.infer_schema(_real, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(_name, _real, "CPU" if _fake else "CompositeImplicitAutograd")
+    if _fake:
+        torch.library.register_fake(f"alf_lite::{_name}", _fake, lib=_library)

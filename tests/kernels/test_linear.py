@@ -135,6 +135,19 @@ def test_tied_and_reused_weights(path):
         assert_same_gradients(lambda f, x, loss=loss: loss(lambda x: f(f(x)), x), ensemble, members, x)
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_tied_weights_and_dropout_under_compile(backend):
+    def run(x):
+        return linear.chain(x, [linear.Block(weight, activation="tanh", dropout=0.5), linear.Block(weight)])
+
+    weight, x, found = torch.randn(3, 7, 7, requires_grad=True), torch.randn(9, 3, 7, requires_grad=True), []
+    torch.compiler.reset()
+    for function in (run, torch.compile(run, backend=backend, fullgraph=True)):
+        torch.manual_seed(0)
+        found.append(torch.autograd.grad(squares(function, x), [x, weight]))
+    torch.testing.assert_close(*found)
+
+
 def test_frozen_weights_get_no_gradient(path):
     ensemble, members = build(norm=True)
     ensemble[2].requires_grad_(False)
