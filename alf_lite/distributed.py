@@ -12,23 +12,24 @@ from torch import Tensor, nn
 from alf_lite import nest
 from alf_lite.core import axes
 from alf_lite.core.gradient_hooks import member_hooks
-from alf_lite.core.graph import STRUCTURE, PerMember, all_tensors, clone, rebuild, with_members
+from alf_lite.core.graph import ABSENT, STRUCTURE, PerMember, all_tensors, clone, rebuild
 from alf_lite.core.record import describe, shape_of
 from alf_lite.core.stacking import as_ensemble
 from alf_lite.core.values import Shared, check_members, map_tensors
 from alf_lite.errors import locate
+from alf_lite.members.subset import Subset
 from alf_lite.nest import Nest
 from alf_lite.networks.batches import over_time
 from alf_lite.networks.network import Network
 
 if dist.is_available():
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
     from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 __all__ = ["Sharded", "shard_members"]
 
 
-def shard_members(ensemble: nn.Module, mesh: Any = None) -> "Sharded":
+def shard_members(ensemble: nn.Module, mesh: "DeviceMesh | None" = None) -> "Sharded":
     """A copy of ``ensemble`` of which each rank stores and computes only its own members.
 
     Every rank calls it with the whole ``[B, n, ...]`` input, gets the whole output, and computes the same
@@ -83,7 +84,7 @@ class Sharded(nn.Module):
         # Sharing the root's tables, rather than registering it as a child, keeps the keys of its state_dict.
         vars(self).update({name: vars(whole)[name] for name in (*STRUCTURE, "_non_persistent_buffers_set")})
         vars(self).update(_whole=whole, training=whole.training)
-        self._share = share
+        self._share, self._first = share, _member_attributes(whole)
         self._spare = {} if share.own else {path: clone(t.detach()[-1:]) for path, t in all_tensors(ensemble)}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,9 +97,7 @@ class Sharded(nn.Module):
             locate(error, whole)
             raise
         args, kwargs = nest.map_structure(share.take_unbatched, (args, kwargs))
-        with self._own_members() as members, self._own_random_numbers():
-            result = members(*args, **kwargs)
-        return axes.map_results(whole, share.join, result)
+        return axes.map_results(whole, share.join, self._call_own("forward", args, kwargs))
 
     def unroll(self, inputs: Nest, state: Nest = None, reset: Tensor | None = None) -> tuple[Nest, Nest]:
         """``Network.unroll``. The ranks exchange their results once, after the last step."""
@@ -106,18 +105,25 @@ class Sharded(nn.Module):
         if not isinstance(whole, Network):
             raise TypeError(f"only a network can be unrolled, and this is {describe(whole)}")
         inputs = map_tensors(lambda x: share.take(x, 1), over_time(whole._admit, inputs))
-        with self._own_members() as members, self._own_random_numbers():
-            outputs, state = members.unroll(inputs, map_tensors(share.take, state), reset)
+        outputs, state = self._call_own("unroll", (inputs, map_tensors(share.take, state), reset), {})
         return map_tensors(lambda y: share.join(y, 1), outputs), map_tensors(share.join, state)
 
-    def gather(self) -> Any:
-        """An ordinary ensemble with copies of all the members' tensors, on every rank.
-
-        An attribute that foreign code has set differently in each member stays on its rank, and is None elsewhere.
-        """
-        whole = self._whole
+    def gather(self) -> nn.Module:
+        """An ordinary ensemble with copies of all the members, on every rank. Attributes that they set are pickled."""
+        whole, share = self._whole, self._share
         with torch.no_grad():
-            return rebuild(whole, lambda t: clone(self._share.join(_local(t), -1)), deep=True)[whole]
+            result = rebuild(whole, lambda t: clone(share.join(_local(t), -1)), deep=True)[whole]
+        changed = {
+            key: values for key, values in _member_attributes(whole).items() if values is not self._first.get(key)
+        }
+        found: list[Any] = [None] * share.mesh.size()
+        own = {key: {i: values[i] for i in share.own} for key, values in changed.items()}
+        dist.all_gather_object(found, own, share.mesh.get_group())
+        for (path, name), new in (item for each in found for item in each.items()):
+            state = vars(result.get_submodule(path))
+            old = state.get(name, ABSENT)
+            state[name] = PerMember(new.get(i, old[i] if type(old) is PerMember else old) for i in range(share.n))
+        return result
 
     def train(self, mode: bool = True) -> "Sharded":
         self.training = self._whole.train(mode).training
@@ -131,9 +137,8 @@ class Sharded(nn.Module):
     def extra_repr(self) -> str:
         return f"{self._whole._get_name()}, n={self._share.n}, here={list(self._share.own)}"
 
-    @contextlib.contextmanager
-    def _own_members(self) -> Iterator[Any]:
-        """This rank's members as an ensemble on the live weights. What they write into themselves is kept."""
+    def _call_own(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call this rank's members, on the live weights. What they write into themselves is kept."""
         whole, share = self._whole, self._share
         spare = {t: self._spare[path] for path, t in all_tensors(whole)} if self._spare else {}
 
@@ -142,18 +147,11 @@ class Sharded(nn.Module):
             return torch.cat([local, spare[tensor].to(local)]) if spare else local
 
         indices = share.own or [share.n - 1]
-        views = rebuild(whole, own, with_members(len(indices), lambda: indices))
-        before = [(node, view, {**vars(view), **view._buffers}) for node, view in views.items()]
-        yield views[whole]
-        for node, view, old in before:
-            for name, new in {**vars(view), **view._buffers}.items():
-                if new is old.get(name, old):
-                    continue
-                if name in view._buffers:
-                    node._buffers[name] = None if new is None else share.wrap(new)
-                else:
-                    node._buffers.pop(name, None)
-                    vars(node)[name] = share.pad(new) if type(new) is PerMember else new
+        subset = Subset(whole, len(indices), lambda: indices, own)
+        with self._own_random_numbers():
+            result = subset.call(method, args, kwargs)
+        subset.write_back(lambda node, name, new: None if new is None else share.wrap(new))
+        return result
 
     @contextlib.contextmanager
     def _own_random_numbers(self) -> Iterator[None]:
@@ -170,7 +168,7 @@ class Sharded(nn.Module):
 class _Share:
     """Which of ``n`` members this rank has, as DTensor deals them out, and the ways to and from them."""
 
-    def __init__(self, mesh: Any, n: int) -> None:
+    def __init__(self, mesh: "DeviceMesh", n: int) -> None:
         self.mesh, self.n, self.size = mesh, n, math.ceil(n / mesh.size())
         start = min(n, self.size * mesh.get_local_rank())
         self.own = range(start, min(n, start + self.size))
@@ -182,11 +180,6 @@ class _Share:
         shape = torch.Size([self.n, *local.shape[1:]])
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(local[: len(self.own)], self.mesh, [Shard(0)], shape=shape, stride=stride)
-
-    def pad(self, values: PerMember) -> PerMember:
-        """An attribute's values for this rank's members, with None for the other members."""
-        found = dict(zip(self.own or [self.n - 1], values, strict=True))
-        return PerMember(found.get(i) for i in range(self.n))
 
     def take(self, x: Tensor, batch_axis: int = 0) -> Tensor:
         """This rank's part of an input."""
@@ -237,6 +230,12 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _Take.apply(grad, *ctx.place), None, None
+
+
+def _member_attributes(ensemble: nn.Module) -> dict[tuple[str, str], PerMember]:
+    """The attributes that have a value for each member, by the path of their module and their name."""
+    nodes = ensemble.named_modules()
+    return {(path, name): v for path, node in nodes for name, v in vars(node).items() if type(v) is PerMember}
 
 
 def _local(tensor: Any) -> Tensor:

@@ -129,6 +129,8 @@ def foreign_code_keeps_its_state(directory):
     sharded = shard_members(ensemble)
     for _ in range(3):
         assert_close(whole(observe(sharded, args, marked(sharded))), observe(ensemble, args, marked(ensemble)))
+    gathered = sharded.gather()
+    assert_close(observe(gathered, args, marked(gathered)), observe(ensemble, args, marked(ensemble)))
 
 
 def members_draw_separately_and_ranks_stay_in_step(directory):

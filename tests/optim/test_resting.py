@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from alf_lite import clip_grad_norm_, member, optim, stack
+from alf_lite import call_members, clip_grad_norm_, layers, make_parallel, member, optim, route, stack
 from alf_lite.optim.resting import left_out, pick
 
 N = 4
@@ -24,11 +24,6 @@ KINDS = {
 }
 # For each step, the calls whose gradients add up. None is a call of all the members.
 STEPS = [[[0]], [[1, 1], [2]], [None], [[3]], [[0], None], [None, [2]], [[0, 1, 2, 3]], [[2]], [], [[1]]]
-
-
-def call_members(ensemble, indices, x):
-    weight, bias = (pick(p, torch.as_tensor(indices)) for p in ensemble.parameters())
-    return torch.einsum("bni,noi->bno", x, weight) + bias
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -54,6 +49,27 @@ def test_equals_separate_networks(kind, factor, set_to_none):
             nn.utils.clip_grad_norm_(module.parameters(), 2.0)
             single.step()
         torch.testing.assert_close(ensemble.state_dict(), stack(plain).state_dict(), rtol=1e-9, atol=1e-11)
+
+
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.log_std = nn.Linear(3, 2), nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        return self.body(x) * self.log_std.exp()
+
+
+@pytest.mark.parametrize("build", [Policy, lambda: layers.Sequential(layers.FC(3, 8, torch.tanh), layers.FC(8, 2))])
+@pytest.mark.parametrize(
+    "call", [lambda e: route(e, [2, 0, 2], torch.ones(3, 3)), lambda e: call_members(e, [2, 0], torch.ones(3, 2, 3))]
+)
+def test_only_the_members_that_ran_move(build, call):
+    ensemble = make_parallel(build, N)
+    optimizer = optim.Adam(ensemble.parameters(), **ADAM)
+    call(ensemble).sum().backward()
+    optimizer.step()
+    assert all(state["step"].tolist() == [1, 0, 1, 0] for state in optimizer.state.values())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64], ids=str)
