@@ -227,12 +227,13 @@ def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tenso
         if 0 in shape:
             return None
         norm = NO_NORM if eps is None else RMS_NORM if rms else LAYER_NORM
-        options, size = f"{options} {activation},{norm},{eps or 0},{dropout}", size + shape[-2] * shape[-1]
+        eps_text, dropout_text = 0 if eps is None else routine.option(eps), routine.option(dropout) if dropout else 0
+        options, size = f"{options} {activation},{norm},{eps_text},{dropout_text}", size + shape[-2] * shape[-1]
     if size > _HUGE and blocks[0][0].shape[:-2].numel() < 8 and x.numel() < 1024 * x.shape[-1]:
         return None
     if not loading.ready(mlp.KERNELS):
         return None
-    return partial(_run_fused, blocks, options, weights, any(block[6] for block in blocks))
+    return partial(_run_fused, blocks, options, weights, any(block[6] > 0 for block in blocks))
 
 
 def _run_fused(

@@ -22,7 +22,7 @@ def layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Ten
     if not (fits and x.numel() > 0 and loading.ready(norm.KERNELS)):
         return scale_and_shift(F.layer_norm(h, shape, eps=eps), weight, bias).transpose(0, 1)
     inputs = [h.reshape(h.shape[0], -1, size), *[t.flatten(1) for t in (weight, bias) if t is not None]]
-    return routine.run("layer norm", str(eps), inputs)[0].view(h.shape).transpose(0, 1)
+    return routine.run("layer norm", routine.option(eps), inputs)[0].view(h.shape).transpose(0, 1)
 
 
 def _reference(eps: str, inputs: routine.Tensors) -> list[Tensor]:

@@ -51,6 +51,13 @@ def run(name: str, options: str, inputs: Tensors) -> Sequence[Tensor]:
     return ROUTINES[name].forward(options, inputs, False)
 
 
+def option(value: float) -> str:
+    """A number as text. ``torch.compile(dynamic=True)`` makes floats symbols, which this pins to their values."""
+    if torch.compiler.is_compiling():
+        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return f"{value}"
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """``torch.bmm`` by the compiled product, with gradients of every order."""
     if not is_tunable(a, b) or _is_vectorised(a, b) or not ready("product"):

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import alf_lite
 from alf_lite import layers
-from alf_lite.kernels import linear
+from alf_lite.kernels import linear, norms
 from alf_lite.kernels.activations import FUSED
 
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Mish, nn.Identity]
@@ -146,6 +146,22 @@ def test_tied_weights_and_dropout_under_compile(backend):
         torch.manual_seed(0)
         found.append(torch.autograd.grad(squares(function, x), [x, weight]))
     torch.testing.assert_close(*found)
+
+
+def test_epsilon_and_dropout_under_compile_with_dynamic_shapes():
+    def run(x, eps, dropout):
+        h = linear.chain(x, [linear.Block(weight, eps=eps, dropout=dropout)])
+        return norms.layer_norm(h, [16], weight[..., 0], weight[..., 1], eps)
+
+    weight = torch.randn(3, 16, 7)
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows, *options in ((9, 0.1, 0.25), (20, 0.1, 0.25), (20, 3.0, 0.5)):
+        x, found = torch.randn(rows, 3, 7), []
+        for function in (run, compiled):
+            torch.manual_seed(0)
+            found.append(function(x, *options))
+        torch.testing.assert_close(*found)
 
 
 def test_frozen_weights_get_no_gradient(path):

@@ -37,7 +37,7 @@ SET, ADD, RELU, PADDED = 0, 1, 2, 4
 """The modes of ``product``, which combine with ``|``. ``PADDED`` lets it fill each row of ``out`` to whole vectors."""
 
 # How many rows of a block fit in the registers, for one to four vectors in a row.
-_HEIGHTS = (8, 8, 6, 6) if LANES == 16 else (8, 6, 4, 0)
+_HEIGHTS = (8, 8, 6, 6) if LANES == 16 else (6, 6, 4, 0)
 _WIDEST = 64 if LANES == 16 else 24
 # A panel of x has at most _DEPTH rows, to stay in the first cache, and meets _SPAN rows of a, from the second.
 _DEPTH, _SPAN, _STRIP = 288, 288, 144
