@@ -7,6 +7,7 @@ from alf_lite.layers.combiners import AddN, NestConcat, NestMultiply, NestOuterP
 from alf_lite.layers.containers import Branch, Sequential
 from alf_lite.layers.conv import CausalConv1D, Conv2D, ConvTranspose2D
 from alf_lite.layers.fc import FC
+from alf_lite.layers.norms import BatchRenorm, RunningNormalizer
 from alf_lite.layers.residual import BottleneckBlock, ResidueBlock
 from alf_lite.layers.simple import (
     Cast,
@@ -27,6 +28,7 @@ from alf_lite.layers.transformer import TransformerBlock
 __all__ = [
     "FC",
     "AddN",
+    "BatchRenorm",
     "BottleneckBlock",
     "Branch",
     "Cast",
@@ -47,6 +49,7 @@ __all__ = [
     "Replicate",
     "Reshape",
     "ResidueBlock",
+    "RunningNormalizer",
     "Scale",
     "ScaleGradient",
     "Sequential",

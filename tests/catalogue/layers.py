@@ -65,6 +65,9 @@ CASES = {
     "TransformerBlock": Case(
         lambda: L.TransformerBlock(4, 2, 5, 3, 1, 3, 0.25, torch.tanh, "rel", False, False), normal(4, 4), random=True
     ),
+    "RunningNormalizer": Case(lambda: L.RunningNormalizer((4,), 1e-3, 1.5), normal(2, 4)),
+    "RunningNormalizer-auto_update": Case(lambda: L.RunningNormalizer(4, auto_update=False), normal(4)),
+    "BatchRenorm": Case(lambda: L.BatchRenorm(4, 1e-2, 0.5, 1.2, 0.3, 0), normal(4)),
     "Identity": Case(L.Identity, normal(4)),
     "Identity-nest": Case(L.Identity, NAMED),
     "Cast": Case(L.Cast, integers(4, 3)),
