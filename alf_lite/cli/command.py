@@ -14,7 +14,6 @@ from alf_lite.cli.bench import bench, compare_with_members
 from alf_lite.config.building import built
 from alf_lite.config.messages import suggestion
 from alf_lite.config.reading import SHIPPED
-from alf_lite.core.graph import all_tensors
 from alf_lite.core.stacking import ensemble_size, fresh_copy, member
 from alf_lite.members.editing import select
 from alf_lite.summary import summary
@@ -92,14 +91,7 @@ def _check(ensemble: nn.Module, options: flags.FlagValues) -> str:
     n = ensemble_size(ensemble)
     compare_with_members(ensemble, options.batch_size)
     one = select(ensemble, [0])
-
-    def as_configured(plain: nn.Module) -> None:
-        """Initialise a member as the ensemble does, which may be by a constructor."""
-        values = dict(all_tensors(fresh_copy(one)))
-        for path, tensor in all_tensors(plain):
-            tensor.copy_(values[path][0])
-
-    assert_parallel_equivalent(member(ensemble, 0).train(), n=min(n, 3), init=as_configured)
+    assert_parallel_equivalent(lambda: member(fresh_copy(one), 0).train(), n=min(n, 3))
     return (
         f"check passed: outputs and gradients equal those of its {n} members on a batch of {options.batch_size},\n"
         f"and an ensemble of {min(n, 3)} obeys the five laws, second-order gradients included."

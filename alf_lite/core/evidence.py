@@ -50,6 +50,8 @@ def is_orderly(tensor: Tensor) -> bool:
     values = as_real(tensor).to("cpu", torch.float64)
     if values.numel() < 8:
         return is_constant(tensor) or (values.numel() > 1 and all(_is_short(v, 4) for v in values.flatten().tolist()))
+    if values.ndim > 1 and min(values.shape[-2:]) > 2 and torch.equal(values[..., 1:, 1:], values[..., :-1, :-1]):
+        return True  # each diagonal is constant
     for line in (values.flatten(), values.transpose(0, -1).flatten()):
         directions = line.diff().sign()
         if 4 * directions[directions != 0].diff().count_nonzero() <= len(line):  # noise turns at two steps in three

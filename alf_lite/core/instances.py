@@ -72,14 +72,17 @@ def _doubtful(node: nn.Module, doubt: bool) -> Iterator[nn.Module]:
 def _judge(module: nn.Module, origins: Origins, reverse: bool) -> Origins:
     marked = _reset_copy(module, reverse, None)
     plain = _reset_copy(module, reverse, marked)
-    trials: dict[nn.Module, dict[str, _Trial]] = {}
+    trials: dict[nn.Module, dict[str, _Trial]] = {node: {} for node in origins}
+    random: dict[nn.Module, dict[str, Tensor]] = {}
     for node, origin in origins.items():
-        if not shape_of(node):
+        if shape_of(node):  # an ensemble knows how to initialise itself
+            random[node] = {name: p for name, p in node.named_parameters(recurse=False) if not is_constant(p)}
+            if trained := [name for name, p in random[node].items() if (write_count(p) or 0) > 1]:
+                origins[node] = replace(origin, problem=_changed(trained[0], "it was written to"))
+        else:
             origins[node], trials[node] = _sort_tensors(node, marked[node], plain[node], origin)
-        elif trained := [k for k, p in node.named_parameters(recurse=False) if (write_count(p) or 0) > 1]:
-            origins[node] = replace(origin, problem=_changed(trained[0], "it was written to"))
-    random = {node: {k: t for k, t in own.items() if t.is_random} for node, own in trials.items()}
-    copied, overridden = _copied(module, random), _overridden(module)
+            random[node] = {name: trial.given for name, trial in trials[node].items() if trial.is_random}
+    copied, overridden = _copied(module, trials), _overridden(module)
     for group in _twins(random):
         doubts = [_doubt(node, trials[node], copied, overridden) for node in group]
         token = object() if len(group) > 1 else None
@@ -185,9 +188,10 @@ def _stock_bound(node: nn.Module) -> float | None:
     return None
 
 
-def _copied(module: nn.Module, random: dict[nn.Module, dict[str, _Trial]]) -> set[Tensor]:
+def _copied(module: nn.Module, trials: dict[nn.Module, dict[str, _Trial]]) -> set[Tensor]:
     """The parameters that lack their writes because ``deepcopy`` forgot them, which it does for a whole module."""
-    fewer = {t.given: (write_count(t.given) or 0) < t.writes for own in random.values() for t in own.values()}
+    random = [trial for own in trials.values() for trial in own.values() if trial.is_random]
+    fewer = {trial.given: (write_count(trial.given) or 0) < trial.writes for trial in random}
     found: set[Tensor] = set()
     for node in module.modules():
         own = [p for p in node.parameters() if p in fewer]
@@ -199,14 +203,14 @@ def _copied(module: nn.Module, random: dict[nn.Module, dict[str, _Trial]]) -> se
     return found
 
 
-def _twins(random: dict[nn.Module, dict[str, _Trial]]) -> list[list[nn.Module]]:
+def _twins(random: dict[nn.Module, dict[str, Tensor]]) -> list[list[nn.Module]]:
     """The nodes in groups that have the same random weights, which only copying can have caused."""
     alike: dict[object, list[list[nn.Module]]] = {}
     for node, own in random.items():
-        glance = [(name, t.given.shape, t.given.device, *t.given.flatten()[:4].tolist()) for name, t in own.items()]
+        glance = [(name, t.shape, t.device, *t.flatten()[:4].tolist()) for name, t in own.items()]
         groups = alike.setdefault((member_type(node), *glance) if own else node, [])
         for group in groups:
-            if all(torch.equal(t.given, random[group[0]][name].given) for name, t in own.items()):
+            if all(torch.equal(t, random[group[0]][name]) for name, t in own.items()):
                 group.append(node)
                 break
         else:

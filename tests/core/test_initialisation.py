@@ -412,7 +412,12 @@ def test_random_arrays_inside_attributes_are_refused():
 
 def test_constants_and_unsaved_tables_are_copied():
     angles = torch.arange(50.0)[:, None] * torch.exp(-torch.arange(16) * 0.6)
-    tables = [torch.ones(8, 8).tril(), torch.hann_window(8), angles.sin(), torch.tensor([0.485, 0.456, 0.406])]
+    tables = [
+        torch.ones(3, 3, dtype=torch.bool).triu(1),
+        torch.hann_window(8),
+        angles.sin(),
+        torch.tensor([0.485, 0.456, 0.406]),
+    ]
     for module in (Projection(torch.full((3,), 0.3)), *[Projection(table, persistent=False) for table in tables]):
         assert torch.equal(make_parallel(module, 2).matrix[1], module.matrix)
     refused(Projection(tables[0]), "random tensor 'matrix'")
