@@ -126,8 +126,8 @@ def _gathered(blocks: Sequence[Block], index: Tensor) -> list[Block]:
 
 # ---- The portable form ----
 
-_Step: TypeAlias = tuple[Tensor, Tensor | None, str | None, float, list[tuple[int, tuple[int, ...], Tensor]] | None]
-"""A weight, bias, activation and dropout. Without gradients, the last keeps a view of the bias and where that lay."""
+_Step: TypeAlias = tuple[Tensor, Tensor | None, str | None, float, list[tuple[tuple[int, ...], Tensor]] | None]
+"""A weight, bias, activation and dropout. Without gradients, the last keeps the bias's strides and a view of it."""
 
 
 def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
@@ -139,7 +139,7 @@ def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     else:
         keep = not torch.is_grad_enabled() and is_eager() and not is_watched()
         steps: list[_Step] = [
-            (b[0], b[1], b[5], b[6], [(-1, (), b[1])] if keep and type(b[1]) is Parameter else None) for b in blocks
+            (b[0], b[1], b[5], b[6], [((), b[1])] if keep and type(b[1]) is Parameter else None) for b in blocks
         ]
         run = partial(_by_column, steps)
     return run if x.ndim == 3 else partial(_flattened, run)
@@ -167,9 +167,9 @@ def _by_column(steps: Sequence[_Step], x: Tensor) -> Tensor:
         elif kept is None:
             h = torch.baddbmm(bias.unsqueeze(2), weight, h)
         else:
-            start, strides, column = kept[0]
-            if start != bias.data_ptr() or strides != bias.stride():
-                start, strides, column = kept[0] = bias.data_ptr(), bias.stride(), bias.detach().unsqueeze(2)
+            strides, column = kept[0]
+            if column.data_ptr() != bias.data_ptr() or strides != bias.stride():
+                strides, column = kept[0] = bias.stride(), bias.detach().unsqueeze(2)
             h = torch.baddbmm(column, weight, h)
         if dropout:
             h = F.dropout(h, dropout)
@@ -224,7 +224,7 @@ def _fused(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Tenso
     options, size = f"{mode} {x.requires_grad}", 0
     for weight, _, _, _, eps, activation, dropout, rms in blocks:
         shape = weight.shape
-        if 0 in shape:
+        if 0 in shape or not 0 <= dropout <= 1:
             return None
         norm = NO_NORM if eps is None else RMS_NORM if rms else LAYER_NORM
         eps_text, dropout_text = 0 if eps is None else routine.option(eps), routine.option(dropout) if dropout else 0

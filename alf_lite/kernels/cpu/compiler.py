@@ -43,7 +43,7 @@ done:
 
 def build(name: str, machine: binding.TargetMachine) -> binding.ModuleRef:
     """The LLVM code of the tasks and shared functions in the module ``name``."""
-    exports = EXPORTS[importlib.import_module(f"{__package__}.{name}").__name__]
+    exports = EXPORTS[importlib.import_module(f"{__package__}.{name}").__name__].values()
     names = [symbol(function.__module__, function.__name__) for function in exports]
     for each in names:
         if not binding.address_of_symbol(each):  # Numba links its own copy of the code, which never runs

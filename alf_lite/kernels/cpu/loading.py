@@ -115,7 +115,7 @@ def _load(module: str) -> None:
         missing = [name for name in dict.fromkeys(["product", module]) if name not in _loaded]
         code = {name: _cached(name) for name in missing}
         if not all(code.values()):
-            print(f"alf_lite: compiling CPU kernels ({module}) for {_folder()}; a few seconds", file=sys.stderr)
+            print(f"alf_lite: compiling {module} into {_folder()}, once, in a few seconds", file=sys.stderr)
         for name in missing:
             _link(name, code[name] or _save(name, _compile(name)))
     except Exception as error:
@@ -162,7 +162,7 @@ def _cached(module: str) -> bytes | None:
 
 def _folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "alf_lite"
-    return Path(os.environ.get("ALF_LITE_CACHE") or default)
+    return Path(os.environ.get("ALF_LITE_CACHE") or (default if default.is_absolute() else os.devnull))  # no home
 
 
 def _path(module: str) -> Path:

@@ -42,8 +42,8 @@ register_model(_VectorType)(
 
 # ---- Functions ----
 
-EXPORTS: dict[str, list[Callable[..., None]]] = {}
-"""For each module, the functions that can be called from outside it."""
+EXPORTS: dict[str, dict[str, Callable[..., None]]] = {}
+"""For each module, the functions that can be called from outside it, by name."""
 
 
 def jit(function: Callable[..., Any], inline: bool = False) -> Any:
@@ -66,13 +66,13 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def task(function: Callable[[int, int, int], None]) -> Callable[[int, int, int], None]:
     """Mark ``function(worker, workers, arguments)`` as one that ``launch`` can run."""
-    EXPORTS.setdefault(function.__module__, []).append(function)
+    EXPORTS.setdefault(function.__module__, {})[function.__name__] = function
     return function
 
 
 def shared(function: Callable[..., None]) -> Any:
     """Compile a function of integers once, and not again into every kernel that calls it."""
-    EXPORTS.setdefault(function.__module__, []).append(function)
+    EXPORTS.setdefault(function.__module__, {})[function.__name__] = function
     return types.ExternalFunction(symbol(function.__module__, function.__name__), types.void(*parameters_of(function)))
 
 
