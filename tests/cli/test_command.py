@@ -17,6 +17,7 @@ from alf_lite.cli import bench
 from alf_lite.cli.command import main
 from alf_lite.config import ConfigError
 from alf_lite.config.reading import SHIPPED
+from tests.config import narrow
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted(path.name for path in SHIPPED.glob("*.gin"))
@@ -70,7 +71,8 @@ def test_no_command_does_all_three_on_redq(run):
 
 @pytest.mark.parametrize("name", sorted(set(CONFIGS) - {"redq_critic.gin"}))
 def test_shipped_config(run, name):
-    status, out, err = run(f"--gin_file={name}", "--gin_param=ensemble.n = 2")
+    bindings = [f"--gin_param={binding}" for binding in ("ensemble.n = 2", *narrow(name))]
+    status, out, err = run(f"--gin_file={name}", *bindings)
     assert (status, err) == (0, "")
     assert "ensemble of 2" in out and "check passed" in out and "forward+backward" in out
 

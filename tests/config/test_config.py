@@ -20,6 +20,7 @@ from alf_lite.config import ConfigError, ensemble, internals, refuse_unused_bind
 from alf_lite.config.reading import SHIPPED
 from alf_lite.core.layer import unbound
 from alf_lite.networks.network import example_input
+from tests.config import narrow
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted(path.name for path in SHIPPED.glob("*.gin"))
@@ -377,7 +378,9 @@ def test_a_fresh_process_rebuilds_the_operative_config_and_loads_the_pickle(tmp_
         "FC.input_size = 3\nFC.output_size = 3\nx/FC.output_size = 20",
         "y/FC.activation = @leaky_relu\ny/leaky_relu.negative_slope = 0.5",
     ]
-    for i, (files, bindings) in enumerate([([], wired), *((name, "ensemble.n = 1") for name in CONFIGS)]):
+    for i, (files, bindings) in enumerate(
+        [([], wired), *((name, ["ensemble.n = 1", *narrow(name)]) for name in CONFIGS)]
+    ):
         gin.clear_config()
         load_config(files, bindings)
         torch.manual_seed(0)
