@@ -61,6 +61,7 @@ _STEPS = [find(f"_C._functorch.{name}") for name in _FUNCTORCH.split()]
 _enter, _leave, _level, add_batch_dim, remove_batch_dim, unwrap_batched, get_unwrapped = _STEPS[:7]
 _top_transform, pop_transform, push_transform = _STEPS[7:]
 _is_batched, _vmap_of = find("_C._functorch.is_batchedtensor"), find("_C._functorch.CVmapInterpreterPtr")
+_VMAP = find("_C._functorch.TransformType.Vmap")
 is_batched: Callable[[torch.Tensor], bool] = _is_batched or (lambda tensor: False)
 # The same steps in the form that torch.compile can trace.
 traceable_vmap = find("_functorch.vmap")
@@ -77,6 +78,9 @@ is_left_aligned = find("_nested_tensor_from_mask_left_aligned")
 # What weight norm calls. vmap would loop over it.
 weight_norm = find("_weight_norm")
 redispatch = find("overrides.redispatch_function")  # public, but new in torch 2.12
+# Turns one Python tensor into another. torch.utils.swap_tensors refuses those that have weak references.
+swap_tensors, _is_forward_grad_enabled = find("_C._swap_tensor_impl"), find("_C._is_fwd_grad_enabled")
+CAN_FUSE_CALLS = bool(swap_tensors and _is_forward_grad_enabled)
 HAS_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
 
 
@@ -89,9 +93,14 @@ def enter_vmap(n: int) -> int:
 def current_vmap() -> tuple[int, int] | None:
     """The level and size of the innermost ``torch.func`` transform, if that is a vmap."""
     transform = _top_transform()
-    if transform is None or transform.key().name != "Vmap":
+    if transform is None or transform.key() != _VMAP:
         return None
     return transform.level(), _vmap_of(transform).batchSize()
+
+
+def autograd_state() -> tuple[object, ...]:
+    """What changes on the way into ``no_grad``, an ``autograd.Function``, a checkpoint or another transform."""
+    return torch.is_grad_enabled(), _is_forward_grad_enabled(), _level(), saved_tensor_hooks()
 
 
 def stack_depths() -> tuple[int, int]:
@@ -150,6 +159,11 @@ def is_fully_sharded(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def reduce_gradients_from(module: Any, outputs: list[torch.Tensor]) -> None:
+    """Tell FSDP2 of outputs of a fully sharded module that it has not found itself."""
+    module._get_fsdp_state()._register_pre_backward_hook(outputs)
+
+
 def break_graph(reason: str) -> None:
     """Stop ``torch.compile`` here. It has no public way to do so."""
     torch._dynamo.graph_break(msg=reason)
@@ -158,7 +172,8 @@ def break_graph(reason: str) -> None:
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """As ``torch.compiler.disable``, without importing the compiler for a program that never compiles."""
     hidden = (find("_disable_dynamo") or torch.compiler.disable)(function)
-    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+    compiler = find("_C._dynamo.eval_frame.get_eval_frame_callback") or (lambda: "torch._dynamo" in sys.modules)
+    return lambda *args: (hidden if torch.compiler.is_compiling() or compiler() else function)(*args)
 
 
 # ---- Kernels ----
@@ -216,8 +231,9 @@ dispatch_mode_count = find("_C._len_torch_dispatch_stack") or (lambda: 0)
 def on_lists(name: str) -> Any:
     """The tensor method ``name`` as a function of lists of tensors, which on a GPU needs fewer launches."""
 
-    def in_turn(*lists: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [getattr(tensor, name)(*others) for tensor, *others in zip(*lists, strict=True)]
+    def in_turn(tensors: list[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
+        columns = [value if isinstance(value, (list, tuple)) else [value] * len(tensors) for value in rest]
+        return [getattr(tensor, name)(*others) for tensor, *others in zip(tensors, *columns, strict=True)]
 
     return find(f"_foreach_{name}") or in_turn
 

@@ -91,7 +91,7 @@ class Sharded(nn.Module):
         whole, share = self._whole, self._share
         try:
             if isinstance(whole, Network) and args:
-                args = whole._admit(args[0]), *args[1:]
+                args = whole._validate(args[0]), *args[1:]
             args, kwargs = axes.map_arguments(whole, share.take, args, kwargs)
         except Exception as error:
             locate(error, whole)
@@ -104,7 +104,7 @@ class Sharded(nn.Module):
         whole, share = self._whole, self._share
         if not isinstance(whole, Network):
             raise TypeError(f"only a network can be unrolled, and this is {describe(whole)}")
-        inputs = map_tensors(lambda x: share.take(x, 1), over_time(whole._admit, inputs))
+        inputs = map_tensors(lambda x: share.take(x, 1), over_time(whole._validate, inputs))
         outputs, state = self._call_own("unroll", (inputs, map_tensors(share.take, state), reset), {})
         return map_tensors(lambda y: share.join(y, 1), outputs), map_tensors(share.join, state)
 

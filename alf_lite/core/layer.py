@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from alf_lite.core import stacking
 from alf_lite.core.graph import clone, merged
 from alf_lite.core.initialisation import Init
+from alf_lite.core.plans import Planner, run_planned
 from alf_lite.core.record import Batched, Writes, calling, describe, is_hooked, member_type
-from alf_lite.core.registry import KERNELS, LINKS, is_known, link_activation
+from alf_lite.core.registry import FUSERS, KERNELS, fuse_activation, is_known
+from alf_lite.core.stages import Run
 from alf_lite.core.values import check_members, map_tensors
 from alf_lite.errors import InputError, locate
 from alf_lite.kernels import activations
@@ -34,16 +36,19 @@ class Layer(Batched):
 
     batched: ClassVar[bool]
     _takes_nests: ClassVar[bool] = False
+    _is_container: ClassVar[bool] = False
+    _same_for_all: ClassVar[bool] = False
+    """Whether it has no weights and draws nothing, so that a plan may run it once on an input that is shared."""
     _one_axis: ClassVar[bool] = False
     """Whether ``_compute`` calls kernels, and so needs the axes of nested ensembles merged into one."""
 
     def forward(self, x: Nest) -> Nest:
         shape = self.ensemble_shape
         try:
-            if not (isinstance(x, Tensor) or self._takes_nests):
-                raise InputError(f"expected a tensor, got {describe_nest(x)}")
-            if shape:
-                check_members(x, shape)
+            y = run_planned(self, x, type(self)._prepare) if self._is_container else NotImplemented
+            if y is not NotImplemented:
+                return y
+            self._check(x)
             if len(shape) > 1 and self._one_axis:
                 return merged(self)._compute(x.flatten(1, len(shape))).unflatten(1, shape)
             return self._compute(x)
@@ -51,8 +56,28 @@ class Layer(Batched):
             locate(error, self)
             raise
 
+    def _check(self, x: Nest) -> None:
+        if not (isinstance(x, Tensor) or self._takes_nests):
+            raise InputError(f"expected a tensor, got {describe_nest(x)}")
+        if self.ensemble_shape:
+            check_members(x, self.ensemble_shape)
+
     def _compute(self, x: Nest) -> Nest:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
+
+    def _prepare(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        """Run as part of a plan. Returns the result, and how to run on later inputs of this kind."""
+        if type(self).forward is not Layer.forward and not self._is_container:
+            return self.forward(x), type(self).forward
+        self._check(x)
+        return self._prepare_checked(planner, x)
+
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        return self._compute(x), type(self)._compute
+
+    def _planned_parts(self) -> list[Any] | None:
+        """What ``_prepare`` hands to the planner, if it is a container."""
+        return None
 
     def make_parallel(self: Self, n: int, init: Init | None = None) -> Self:
         """``n`` freshly initialised copies of this module, as one that runs on ``[B, n, ...]``."""
@@ -110,7 +135,7 @@ def _lambda_kernel(m: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 KERNELS[Lambda] = _lambda_kernel
-LINKS[Lambda] = lambda m, blocks: link_activation(m._elementwise, blocks)
+FUSERS[Lambda] = lambda m, blocks: fuse_activation(m._elementwise, blocks)
 
 
 def as_module(step: Any) -> nn.Module:

@@ -1,74 +1,139 @@
-"""What a module keeps between calls, and the guard that tells when that has gone stale."""
+"""Plans: a container checks its input and chooses its kernels once for each kind of call, and then only runs them.
 
-import itertools
-import operator
-import weakref
-from collections.abc import Collection, Iterable
-from typing import Any
+A plan is made while its first call runs, so each step is prepared on the very value that it gets. A module takes
+part through ``_prepare(planner, x)``, which runs it and returns the result with a ``Run`` for later calls.
+"""
 
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor, nn
 
-from alf_lite.core.graph import STRUCTURE
-from alf_lite.core.record import CALL_HOOKS
+from alf_lite import _torch
+from alf_lite.core.guards import Guard, guard_of, plans_of
+from alf_lite.core.record import has_global_hooks, shape_of
+from alf_lite.core.registry import REGISTERED, can_skip, fuse, is_known
+from alf_lite.core.stages import Fused, Run, Stage, run_fused, run_stages
+from alf_lite.core.values import SCALARS
+from alf_lite.errors import InputError, locate
+from alf_lite.kernels.context import is_eager, is_watched
+from alf_lite.kernels.linear import Block, chain, prepare
+from alf_lite.nest import Nest
 
-MAX_PLANS = 32
-facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-_flatten = itertools.chain.from_iterable
+Kernel = Callable[[Tensor, list[Block]], Callable[[Tensor], Tensor]]
+"""Prepares fused blocks for an input."""
 
 
-class Guard:
-    """Tells whether some collections still hold the very same objects, and some tensors are still of the same kind."""
+class Plan(NamedTuple):
+    """What to run, for as long as the guard holds."""
 
-    def __init__(self, collections: Iterable[Collection[object]], tensors: Iterable[Tensor] = ()) -> None:
-        everything = list(collections)
-        self.empty, self.filled = [c for c in everything if not c], [c for c in everything if c]
-        # The end mark makes a collection that has grown or shrunk put the comparison out of step.
-        self.filled.append((Guard,))
-        self.contents = list(_flatten(self.filled))
-        self.tensors = list(tensors)
-        self.facts = list(map(facts_of, self.tensors))
+    guard: Guard
+    run: Run
 
-    def holds(self) -> bool:
-        """Whether nothing has changed. This runs at every call, so all its loops are in C."""
+
+class Planner:
+    """Prepares the steps of one call."""
+
+    def __init__(self, kernel: Kernel = prepare) -> None:
+        self.kernel = kernel
+        self.is_certain = True
+        """Whether values are sure to be of the same kind in later calls. After foreign code they are not."""
+
+    def can_prepare(self, parent: nn.Module, target: Any) -> bool:
+        """Whether a plan of ``parent`` may run a child, or a ``Fused``, without calling it."""
+        if isinstance(target, Fused):
+            return self.is_certain
+        is_alike = shape_of(target) == shape_of(parent) and not getattr(target, "is_rnn", False)
         return (
-            all(map(operator.is_, _flatten(self.filled), self.contents))
-            and not any(self.empty)
-            and list(map(facts_of, self.tensors)) == self.facts
+            self.is_certain and is_alike and hasattr(type(target), "_prepare") and all(map(can_skip, target.modules()))
         )
 
+    def prepare(self, target: Any, x: Nest) -> tuple[Nest, Run]:
+        """Run a child or a ``Fused``. Returns the result, and how to run it again."""
+        blocks: list[Block] = []
+        fused = target if isinstance(target, Fused) else Fused([target], blocks) if fuse(target, blocks) else None
+        if fused is None:
+            try:
+                return target._prepare(self, x)
+            except Exception as error:
+                locate(error, target)
+                raise
+        try:
+            kernel = self.kernel(x, fused.blocks) if isinstance(x, Tensor) else None
+        except InputError:
+            kernel = None
+        if kernel is None:
+            return self.opaque(lambda _, x: run_fused(chain, fused, x), target, x)
+        return kernel(x), lambda _, x: kernel(x)
 
-def guard_of(nodes: Collection[nn.Module], tensors: bool = True) -> Guard:
-    """A guard on the attributes, hooks, children and tensors of these modules."""
-    states = [node.__dict__ for node in nodes]
-    tables = [*states, *[state[name] for state in states for name in (*STRUCTURE, *CALL_HOOKS)]]
-    held = [t for node in nodes for t in (*node._parameters.values(), *node._buffers.values()) if t is not None]
-    return Guard([table.values() if table else table for table in tables], held if tensors else ())
+    def opaque(self, run: Run, target: Any, x: Nest) -> tuple[Nest, Run]:
+        """Run something whose result may be of another kind next time."""
+        self.is_certain = False
+        return run(target, x), run
+
+    def stages(
+        self, parent: nn.Module, stages: Sequence[Stage], x: Nest, call: Callable[..., Nest], output: Nest = None
+    ) -> tuple[Nest, list[Stage]]:
+        """``run_stages``, which also returns the stages as prepared."""
+        prepared: list[Stage] = []
+
+        def first_call(position: int, target: Any, x: Nest) -> Nest:
+            stage = stages[len(prepared)]
+            if (stage.run is None or isinstance(target, Fused)) and self.can_prepare(parent, target):
+                y, run = self.prepare(target, x)
+                prepared.append(stage._replace(run=run))
+                return y
+            self.is_certain = False
+            prepared.append(stage)
+            return call(position, target, x) if stage.run is None else stage.run(target, x)
+
+        return run_stages([stage._replace(run=None) for stage in stages], x, first_call, output), prepared
 
 
-class Plans(dict[Any, Any]):
-    """A module's ``_plans``, one for each kind of call. They are never copied or pickled."""
+def run_planned(module: nn.Module, x: Nest, make: Callable[[Any, Planner, Nest], tuple[Nest, Run]]) -> Nest:
+    """Run ``module`` by its plan for such an ``x``, which ``make(module, planner, x)`` prepares if there is none.
 
-    owner: Any = staticmethod(lambda: None)
-
-    def add(self, kind: object, plan: object) -> None:
-        """Keep a plan, in place of the oldest if there are too many."""
-        self[kind] = plan
-        for old in list(self)[:-MAX_PLANS]:
-            self.pop(old, None)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Plans, ()
-
-
-def plans_of(module: nn.Module) -> Plans | None:
-    """The plans of a module. None for a view that lasts for one call, which would never use them again."""
-    plans = module.__dict__.get("_plans", _NO_PLANS)
-    if plans is None or plans.owner() is module:
-        return plans
-    fresh = module.__dict__["_plans"] = Plans()
-    # Guards refer to the module's tables. Dropping them with the module frees its weights at once.
-    fresh.owner = weakref.ref(module, lambda _: fresh.clear())
-    return fresh
+    Returns ``NotImplemented`` where there can be no plan, as under ``torch.compile``.
+    """
+    if not is_eager() or has_global_hooks() or (plans := plans_of(module)) is None or (kind := kind_of(x)) is None:
+        return NotImplemented
+    key = make, kind, module.training, torch.is_grad_enabled(), _casts(), is_watched()
+    plan = plans.get(key)
+    if plan is not None and plan.guard.holds():
+        return plan.run(module, x)
+    if len(shape_of(module)) > 1:
+        return NotImplemented
+    guard = guard_of(list(dict.fromkeys(_planned_nodes(module))), others=[REGISTERED])
+    y, run = make(module, Planner(), x)
+    plans.add(key, Plan(guard, run))
+    return y
 
 
-_NO_PLANS = Plans()
+def kind_of(value: Nest) -> Any:
+    """All that a plan may assume about a nest of tensors. None for anything else."""
+    kind = type(value)
+    if kind is Tensor or kind is nn.Parameter:
+        try:
+            return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        except RuntimeError:  # it is sparse or nested
+            return None
+    if isinstance(value, (tuple, list, dict)):
+        parts = tuple(map(kind_of, value.values() if isinstance(value, dict) else value))
+        return None if None in parts else (kind, parts, *(value if isinstance(value, dict) else ()))
+    return kind if isinstance(value, SCALARS) else None
+
+
+def _casts() -> Any:
+    if not _torch.is_any_autocast_enabled():
+        return None
+    devices = ("cpu", "cuda", "xpu", "mps")
+    return tuple(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None for device in devices)
+
+
+def _planned_nodes(node: nn.Module) -> Iterator[nn.Module]:
+    """A module and the known code below it. Foreign code is called as usual, so it may change freely."""
+    yield node
+    for child in node.children():
+        if is_known(child):
+            yield from _planned_nodes(child)

@@ -1,24 +1,28 @@
-"""Which kernel runs which type of module, and the fusing of neighbours in a container."""
+"""Which kernel runs which type of module, and which types fuse with their neighbours."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from alf_lite import _torch
 from alf_lite.core.graph import attributes, differs_by_member
-from alf_lite.core.record import HOLDERS, has_global_hooks, is_hooked, is_ours, record_of
-from alf_lite.errors import InputError
+from alf_lite.core.record import HOLDERS, is_hooked, is_ours, member_type, record_of
 from alf_lite.kernels.activations import FUSED
-from alf_lite.kernels.linear import Block, chain
+from alf_lite.kernels.linear import Block
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 KERNELS: dict[type, Callable[..., Any]] = {}
 STOCK_TYPES: set[type] = set()
 """The types of ``torch.nn`` that have a kernel of ours."""
-LINKS: dict[type, Callable[[Any, list[Block]], bool]] = {}
+FUSERS: dict[type, Callable[[Any, list[Block]], bool]] = {}
 """For each type that can, a function that adds a module to a chain of linear layers and says whether it did."""
+PAIRS: dict[tuple[type, type], Callable[[Any, Any], Any]] = {}
+"""For two types that one kernel runs together, that kernel. It gets the first module."""
+REGISTERED: list[type] = []
+"""The types that users have registered a kernel for. Plans made before a registration are stale."""
 
 
 def register_kernel(module_type: type[nn.Module]) -> Callable[[Kernel], Kernel]:
@@ -44,7 +48,7 @@ def register_kernel(module_type: type[nn.Module]) -> Callable[[Kernel], Kernel]:
 
     def register(kernel: Kernel) -> Kernel:
         KERNELS[module_type] = kernel
-        LINKS.pop(module_type, None)
+        REGISTERED.append(module_type)
         return kernel
 
     return register
@@ -58,34 +62,43 @@ def is_known(node: nn.Module) -> bool:
     return not record.hooks and not is_function and (kind in HOLDERS or is_ours(KERNELS.get(kind, kind)))
 
 
-def link(module: nn.Module, blocks: list[Block]) -> bool:
-    """Add ``module`` to a chain if it can be run without calling it, and say whether it was added."""
-    record = record_of(module)
-    add = LINKS.get(record.member_type or type(module))
-    is_altered = record.hooks or is_hooked(module) or _torch.is_redirected(module)
-    if add is None or is_altered or differs_by_member(attributes(module)):
+def can_skip(node: nn.Module) -> bool:
+    """Whether a node's work may be done without calling it: its code is known, and nothing was added to it."""
+    is_altered = is_hooked(node) or _torch.is_redirected(node) or differs_by_member(attributes(node))
+    return is_known(node) and not is_altered
+
+
+def fuse(module: nn.Module, blocks: list[Block]) -> bool:
+    """Add ``module`` to a chain if it can be run as part of one, and say whether it was added."""
+    add = FUSERS.get(member_type(module))
+    return add is not None and can_skip(module) and add(module, blocks)
+
+
+def fuse_dropout(blocks: list[Block], p: float) -> bool:
+    """Add dropout to the last block of a chain, if that can be done."""
+    # Dropout comes before the activation in a block. For these two the order makes no difference.
+    if not blocks or blocks[-1].activation not in (None, "relu", "leaky_relu") or blocks[-1].eps is not None:
         return False
-    return add(module, blocks)
+    if blocks[-1].dropout or not 0 < p < 1:
+        return False
+    blocks[-1] = blocks[-1]._replace(dropout=p)
+    return True
 
 
-def run_chain(steps: Sequence[nn.Module], start: int, stop: int, x: Any, run: Any = chain) -> tuple[Any, int]:
-    """Run as many of ``steps[start:stop]`` as fuse into one kernel. Returns the value and the next step."""
-    blocks: list[Block] = []
-    end = start
-    shape = steps[start].__dict__.get("ensemble_shape", ())
-    while end < stop and len(shape) < 2 and steps[end].__dict__.get("ensemble_shape", ()) == shape:
-        if not link(steps[end], blocks):
-            break
-        end += 1
-    if end > start + 1 and isinstance(x, Tensor) and not has_global_hooks():
-        try:
-            return run(x, blocks), end
-        except InputError:
-            pass  # calling the steps one by one raises it again, with the path of the step at fault
-    return x, start
+def fuse_norm(blocks: list[Block], shape: Sequence[int], gain: Any, offset: Any, eps: float | None, rms: bool) -> bool:
+    """Add layer norm or RMS norm to the last block of a chain, if that can be done."""
+    if not blocks or blocks[-1].eps is not None or blocks[-1].activation is not None:
+        return False
+    weight = blocks[-1].weight
+    if eps is None and weight.element_size() >= 4 and not _torch.is_any_autocast_enabled():
+        eps = torch.finfo(weight.dtype).eps
+    if eps is None or tuple(shape) != weight.shape[-2:-1]:
+        return False
+    blocks[-1] = blocks[-1]._replace(gain=gain, offset=offset, eps=eps, rms=rms)
+    return True
 
 
-def link_activation(name: str | None, blocks: list[Block]) -> bool:
+def fuse_activation(name: str | None, blocks: list[Block]) -> bool:
     """End the last block of a chain with the activation ``name``, if that can be done."""
     if blocks and name in FUSED and blocks[-1].activation is None:
         blocks[-1] = blocks[-1]._replace(activation=name)

@@ -52,9 +52,9 @@ class Arguments:
         self.lists: list[tuple[MemberList, Any, Any]] = []
         self.containers: list[tuple[Any, Any, dict[Any, Any]]] = []
         """Each of the caller's containers and objects, its copy, and the copy's first contents."""
-        self.copiers = [Copier(self._own, (Distribution, Shared, MemberList)), Copier(self._common)]
-        copy, inputs = self.copiers[0], call.inputs
-        self.inputs: Inputs = tuple(map(copy, inputs[0])), {name: copy(value) for name, value in inputs[1].items()}
+        args, kwargs = call.inputs
+        self.copiers: list[Copier] = []
+        self.inputs: Inputs = tuple(map(self._copy, args)), {name: self._copy(value) for name, value in kwargs.items()}
         for copier in self.copiers:
             for made in copier.copies.values():
                 source = copier.sources[id(made)][0]
@@ -63,9 +63,18 @@ class Arguments:
                     self.containers.append((source, made, parts or {}))
         self.copiers.clear()  # they refer to this object, which would then keep its tensors until a collection
 
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, (Tensor, *SCALARS)):
+            return self._own(value)
+        self.copiers = self.copiers or [Copier(self._own, (Distribution, Shared, MemberList)), Copier(self._common)]
+        return self.copiers[0](value)
+
     def _own(self, value: Any) -> Any:
         n = self.shape[0]
         if isinstance(value, Tensor) and value.ndim:
+            for source, copy, has_members in self.tensors:
+                if source is value and has_members:  # as in attention(x, x, x)
+                    return copy
             self.tensors.append((value, self.enter(check_members(value, self.shape, self.axis)), True))
             return self.tensors[-1][1]
         if isinstance(value, Distribution):
@@ -143,9 +152,9 @@ def deliver(outcome: Outcome, given: Sequence[Arguments], results: Sequence[Any]
     if journal.unread:
         journal.note_reading([outcome.current(part) for part in walk(list(results)) if isinstance(part, Tensor)])
     result, writes = convert(*results), WRITES.get()
-    if writes is not Writes.NONE:
+    if writes is not Writes.NONE and (journal.targets or first.containers or first.lists):
         is_meant = (True, False) if writes is Writes.ALL else (True,)
-        for copies in zip(*[own.tensors for own in given], strict=True) if journal.targets else ():
+        for copies in zip(*[own.tensors for own in given], strict=True):
             if any(journal.arguments.get(storage_of(outcome.current(copy))) in is_meant for _, copy, _ in copies):
                 target, _, has_members = copies[0]
                 whole = outcome.stacked(*[copy for _, copy, _ in copies])

@@ -33,6 +33,7 @@ from alf_lite.core.values import MemberList, leaves_in, map_tensors, tensors_in
 from alf_lite.errors import label, type_name
 from alf_lite.foreign import loop, vmap
 from alf_lite.foreign.arguments import Call, Inputs
+from alf_lite.foreign.fusion import Escaped
 from alf_lite.foreign.journal import storage_of
 from alf_lite.foreign.mentions import is_function_class, mentions, mentions_of_class
 from alf_lite.foreign.mutations import Outcome
@@ -57,6 +58,9 @@ def run(call: Call) -> Any:
     if reason is None:
         try:
             result = vmap.run(call, _prepare)
+        except Escaped:
+            record_of(module).runs.fuses = False
+            return run(call)
         except Exception as error:
             reason = _explain(error)
         else:
@@ -124,17 +128,21 @@ def _call_child(views: Views, keys: list[int], /, *args: Any, **kwargs: Any) -> 
     family, mode = [views.parts[key] for key in keys], views.mode
     node = family[0].node()
     reason = reason_to_loop(node)
+    mode.flush()
     if reason is None:
         can_undo = views.failure is None and not any(part.changes(mode.written) for part in family)
         given = Snapshot([value for value in (*args, *kwargs.values()) if not isinstance(value, Tensor)] or None)
         steps, writes = len(mode.steps), len(mode.targets)
         try:
             result = _torch.call_with_hooks(family[0].view, *args, **kwargs)
+            mode.flush()
             if views.failure is None:
                 record_of(node).runs.note(Way.VMAP)
                 return result
             raise views.failure
         except Exception as error:
+            if mode.fusion.steps:
+                raise Escaped from error
             reason = _explain(error)
             with mode.aside():
                 storages = {id(storage_of(x)) for x in (*tensors_in((args, kwargs)), *given.tensors)}
@@ -156,6 +164,7 @@ def _invoke(member: nn.Module, inputs: Inputs) -> Any:
 def _call_whole(views: Views, key: int, /, *args: Any, **kwargs: Any) -> Any:
     """Give a user's kernel, or a hook on the ensemble, the whole ``[B, n, ...]``."""
     part = views.parts[key]
+    views.mode.flush()
     node, batches = part.node(), {x.shape[:1] for x in tensors_in((args, kwargs))}
     if not is_hooked(node) and (len(batches) != 1 or () in batches):  # some argument has no batch axis
         return part.view.forward(*args, **kwargs)
@@ -192,7 +201,9 @@ def _swap(value: Any) -> Any:
 
 def _explain(error: BaseException) -> str:
     """Why ``error`` calls for the loop. It is raised again if it does not."""
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError, Refusal)) or "can't allocate memory" in str(error):
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError, Refusal, Escaped)) or "can't allocate memory" in str(
+        error
+    ):
         raise error
     if isinstance(error, _torch.StopRecomputation):  # an enclosing checkpoint has all that it needs
         raise error

@@ -36,6 +36,7 @@ def _apply(cls: Any, *args: Any) -> Any:
     if not hasattr(mode, "has_mended") or mode.stands_aside or _torch.current_vmap() is None:  # as in another thread
         return torch.autograd.Function.apply.__func__(cls, *args)  # type: ignore[attr-defined]
     mode.has_mended = True
+    mode.flush()
     args = map_tensors(mode.current, args)
     with mode.aside():
         return escape(functools.partial(_Batched.apply, cls, mode), args, {})
@@ -71,7 +72,9 @@ class _Batched(torch.autograd.Function):
 
         def forward(*args: Any) -> Any:
             with mode.aside(False):
-                return cls.forward(own, *args), vars(own)
+                outputs = cls.forward(own, *args)
+                mode.flush()
+            return outputs, vars(own)
 
         outputs, state = _for_all(mode.n, forward, args, mode.current)
         outputs = map_tensors(lambda y: y if 0 not in y.stride() else y.contiguous(), outputs)

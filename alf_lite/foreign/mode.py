@@ -12,6 +12,7 @@ from alf_lite import _torch
 from alf_lite.core.graph import clone
 from alf_lite.core.values import map_tensors, tensors_in
 from alf_lite.foreign import autocast
+from alf_lite.foreign.fusion import FUSABLE, Fusion
 from alf_lite.foreign.journal import LISTENER, Journal, may_write, storage_of, targets, unwrapped
 from alf_lite.foreign.operators import RULES, Unbatchable, escape
 from alf_lite.foreign.saving import check_not_saving
@@ -32,9 +33,10 @@ class AsIfPlain(Journal):
     it is *promoted*: its storage is copied for each member, and that copy is used wherever the tensor comes up again.
     """
 
-    def __init__(self, views: Views, n: int, level: int) -> None:
+    def __init__(self, views: Views, n: int, level: int, fuses: bool) -> None:
         super().__init__(views.is_watched)
         self.views, self.n, self.level = views, n, level
+        self.fusion, self.fusable = Fusion(n, level), FUSABLE if fuses else {}
         self.fresh: set[object] = set()
         self.promoted: dict[object, Tensor] = {}
         self.stands_aside = self.has_mended = self.keeps_sharing = False
@@ -42,13 +44,19 @@ class AsIfPlain(Journal):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler, kwargs = _handler(func), kwargs or {}
-        if handler is _describe:
+        if handler is _describe and not self.fusion.steps:
             return func(*args)
         if self.stands_aside:
             return super().__torch_function__(func, types, args, kwargs)
         try:
             if _torch.saved_tensor_hooks() != self.saving_hooks:
                 raise Unbatchable("it uses activation checkpointing")
+            if func in self.fusable and not (self.unread or self.promoted) and "out" not in kwargs:
+                y = self.fusion.put_off(func, args, kwargs)
+                if y is not None:
+                    return y
+            if self.fusion.steps:
+                self.fusion.flush()
             if self.promoted:
                 args, kwargs = map_tensors(self.current, (args, kwargs))
             if _torch.is_any_autocast_enabled():
@@ -65,6 +73,12 @@ class AsIfPlain(Journal):
         if type(y) is Tensor and not _torch.is_batched(y) and _torch.base_of(y) is y and not (args and y is args[0]):
             self.fresh.add(storage_of(y))
         return y
+
+    def flush(self) -> None:
+        """Run the calls that have been put off, from code that this mode is watching."""
+        if self.fusion.steps:
+            with _torch.without_function_modes():
+                self.fusion.flush()
 
     @contextlib.contextmanager
     def aside(self, value: bool = True) -> Iterator[None]:
@@ -157,7 +171,8 @@ def _compare(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> b
 
 
 def _describe(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Marks the fields, such as ``shape``, that need no help."""
+    """Fields such as ``shape`` need no help."""
+    return func(*args)
 
 
 def _ask_real_tensor(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from alf_lite.core.plans import Guard
+from alf_lite.core.guards import Guard
 from alf_lite.core.values import SCALARS, batch_of, is_tensor_dict, with_entries
 from alf_lite.foreign.operators import Unbatchable
 from alf_lite.specs import TensorSpec

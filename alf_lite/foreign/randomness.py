@@ -1,5 +1,6 @@
 """Notices draws from the generators of Python and NumPy. Under vmap, all members would get the same number."""
 
+import ctypes
 import random
 import sys
 from collections.abc import Iterable
@@ -7,27 +8,21 @@ from typing import Any
 
 import torch
 
-from alf_lite.foreign.views import Views
+_HEADER = object.__basicsize__
 
 
-class Watch:
-    """The states of the global generators, of ``others``, and of those that the views hold or mention."""
-
-    def __init__(self, views: Views, others: Iterable[object]) -> None:
-        self.views = views
-        generators = [random, sys.modules.get("numpy.random"), *others, *views.generators.values()]
-        self.generators = [g for g in generators if g is not None and not isinstance(g, torch.Generator)]
-        self.states, self.count = list(map(_state, self.generators)), len(views.generators)
-
-    def have_drawn(self) -> bool:
-        """Whether any has been used since. One that the views have only now come upon may have been."""
-        return list(map(_state, self.generators)) != self.states or len(self.views.generators) != self.count
+def states(others: Iterable[object]) -> list[object]:
+    """The states of the global generators and of ``others``, to compare with later ones."""
+    numpy = sys.modules.get("numpy.random")
+    generators = [random.random.__self__, *([numpy.random_sample.__self__] if numpy else ()), *others]  # type: ignore[attr-defined]
+    return [_state(generator) for generator in generators if not isinstance(generator, torch.Generator)]
 
 
 def _state(generator: Any) -> object:
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    if hasattr(generator, "get_state"):
-        _, key, *rest = generator.get_state()
-        return key.tobytes(), rest
-    return repr(generator.bit_generator.state)
+    # Each keeps its state inside the object. Asking for it would take a third of the time of a small call.
+    bits = getattr(generator, "_bit_generator", None)
+    return _memory(generator), _memory(bits), getattr(generator, "gauss_next", None)
+
+
+def _memory(value: object) -> bytes:
+    return ctypes.string_at(id(value) + _HEADER, type(value).__basicsize__ - _HEADER)

@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from alf_lite.core.record import WRITES, Writes, member_type
-from alf_lite.core.registry import KERNELS, LINKS, STOCK_TYPES, link_activation, run_chain
-from alf_lite.core.values import map_tensors
-from alf_lite.errors import InputError
+from alf_lite import _torch
+from alf_lite.core.plans import Planner, run_planned
+from alf_lite.core.record import WRITES, Writes, member_type, shape_of
+from alf_lite.core.registry import FUSERS, KERNELS, PAIRS, STOCK_TYPES, fuse_activation, fuse_dropout, fuse_norm
+from alf_lite.core.stages import Run, run_stages, stages_of
+from alf_lite.core.values import check_members, map_tensors
+from alf_lite.errors import InputError, locate
 from alf_lite.foreign.operators import fused
 from alf_lite.kernels import norms, recurrent
 from alf_lite.kernels.context import check_channels, once
@@ -36,16 +39,20 @@ def _stock_forward(m: Any, x: Tensor) -> Any:
 
 
 @_kernel("Sequential")
-def sequential(m: Any, input: Any, *, run: Any = chain) -> Any:
-    """The children in turn, whatever the number of member axes. ``run`` runs those that fuse into a chain."""
-    steps = list(m._modules.values())
-    position = 0
-    while position < len(steps):
-        input, reached = run_chain(steps, position, len(steps), input, run)
-        if reached == position:
-            input = steps[position](input)
-        position = max(reached, position + 1)
-    return input
+def sequential(m: Any, input: Any) -> Any:
+    """The children in turn, whatever the number of member axes."""
+    y = run_planned(m, input, prepare_sequential)
+    return run_stages(stages_of(list(m._modules.values())), input, _call_step) if y is NotImplemented else y
+
+
+def prepare_sequential(m: Any, planner: Planner, x: Any) -> tuple[Any, Run]:
+    """``_prepare`` for ``nn.Sequential``."""
+    y, stages = planner.stages(m, stages_of(list(m._modules.values())), x, _call_step)
+    return y, lambda _, x: run_stages(stages, x, _call_step)
+
+
+def _call_step(position: int, step: nn.Module, x: Any) -> Any:
+    return step(x)
 
 
 @_kernel("Linear")
@@ -54,14 +61,24 @@ def _linear(m: Any, input: Tensor) -> Tensor:
 
 
 @_kernel("Conv1d Conv2d Conv3d")
-def _conv(m: Any, input: Tensor) -> Tensor:
+def _conv(m: Any, input: Tensor, *, relu: bool = False) -> Tensor:
     dims, padding = len(m.kernel_size), m.padding
     if m.padding_mode != "zeros":
         check_channels(input, m.in_channels, (dims,))
         input = _by_channel(lambda x: F.pad(x, m._reversed_padding_repeated_twice, m.padding_mode), input)
         padding = 0
     function = getattr(torch, f"conv{dims}d")
-    return conv(function, input, m.weight, m.bias, m.groups, stride=m.stride, padding=padding, dilation=m.dilation)
+    return conv(
+        function, input, m.weight, m.bias, m.groups, relu, stride=m.stride, padding=padding, dilation=m.dilation
+    )
+
+
+def _conv_and_relu(m: Any, input: Any) -> Tensor:
+    try:
+        return _conv(m, check_members(input, m.ensemble_shape), relu=True)
+    except Exception as error:
+        locate(error, m)
+        raise
 
 
 @_kernel("ConvTranspose1d ConvTranspose2d ConvTranspose3d")
@@ -196,7 +213,10 @@ def _by_channel(function: Any, x: Tensor) -> Any:
 
 
 def _view_sequential(m: Any, input: Any) -> Any:
-    return sequential(m, input, run=lambda x, blocks: (fused if blocks[0].weight.ndim == 2 else chain)(x, blocks))
+    steps = list(m._modules.values())
+    with _torch.without_function_modes():  # reading the weights' shapes is no business of the mode
+        stages = stages_of(steps, kernel=chain if any(map(shape_of, steps)) else fused)
+    return run_stages(stages, input, _call_step)
 
 
 def _view_encoder(
@@ -218,15 +238,8 @@ VIEW_FORWARDS: dict[type, Any] = {nn.Sequential: _view_sequential, nn.Transforme
 """What the view of a stock module runs in place of its ``forward``."""
 
 
-def _link_linear(m: Any, blocks: list[Block]) -> bool:
+def _fuse_linear(m: Any, blocks: list[Block]) -> bool:
     blocks.append(Block(m.weight, m.bias))
-    return True
-
-
-def _link_layer_norm(m: Any, blocks: list[Block]) -> bool:
-    if not blocks or blocks[-1][4:] != (None, None) or m.bias is None or m.bias.shape != blocks[-1][0].shape[:-1]:
-        return False
-    blocks[-1] = blocks[-1]._replace(gain=m.weight, offset=m.bias, eps=m.eps)
     return True
 
 
@@ -244,12 +257,14 @@ _ACTIVATIONS: dict[type, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _link_activation(m: Any, blocks: list[Block]) -> bool:
+def _fuse_activation(m: Any, blocks: list[Block]) -> bool:
     name, settings = _ACTIVATIONS[member_type(m)]
-    return all(getattr(m, key) == value for key, value in settings.items()) and link_activation(name, blocks)
+    return all(getattr(m, key) == value for key, value in settings.items()) and fuse_activation(name, blocks)
 
 
-LINKS.update(dict.fromkeys(_ACTIVATIONS, _link_activation))
-LINKS[nn.Linear] = _link_linear
-LINKS[nn.LayerNorm] = _link_layer_norm
-LINKS[nn.Dropout] = lambda m, blocks: len(blocks) > 0 and not (m.training and m.p)
+FUSERS.update(dict.fromkeys(_ACTIVATIONS, _fuse_activation))
+FUSERS[nn.Linear] = _fuse_linear
+FUSERS[nn.LayerNorm] = lambda m, blocks: fuse_norm(blocks, m.normalized_shape, m.weight, m.bias, m.eps, False)
+FUSERS[nn.RMSNorm] = lambda m, blocks: fuse_norm(blocks, m.normalized_shape, m.weight, None, m.eps, True)
+FUSERS[nn.Dropout] = lambda m, blocks: fuse_dropout(blocks, m.p) if m.training and m.p else len(blocks) > 0
+PAIRS[nn.Conv2d, nn.ReLU] = _conv_and_relu

@@ -22,7 +22,7 @@ from alf_lite.core.graph import (
     view_state,
     without_axis,
 )
-from alf_lite.core.plans import facts_of, guard_of
+from alf_lite.core.guards import Guard, facts_of, guard_of
 from alf_lite.core.record import CALL_HOOKS, is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import is_known
 from alf_lite.foreign.journal import storages_of
@@ -105,6 +105,8 @@ class Views:
 
     def refresh(self, nodes: Sequence[nn.Module] | None = None) -> bool:
         """Bring the views of these nodes, or of all, up to date. False if that cannot be done."""
+        if nodes is None and self.is_simple and self.source.holds():
+            return True
         parts = list(self.parts.values()) if nodes is None else [self.parts[id(node)] for node in nodes]
         stale = [part for part in parts if not part.is_current()]
         if not stale:
@@ -118,6 +120,13 @@ class Views:
         self._finish_loading()
         live = {id(tensor) for part in self.parts.values() for tensor in part.source.tensors}
         self.tensors = {key: entry for key, entry in self.tensors.items() if key in live}
+        return True
+
+    def may_have_changed(self) -> bool:
+        """A quick look before ``Part.changes``."""
+        if self.is_simple and self.guard.holds():
+            return False
+        self.is_simple = False
         return True
 
     def view(self, node: nn.Module) -> nn.Module:
@@ -194,10 +203,13 @@ class Views:
             if self.prepare is not None:
                 self.prepare(weakref.proxy(self), part.node(), view)
             part.settle()
-        self.loading = []
+        self.loading, parts = [], self.parts.values()
+        # Where no attribute holds state, one guard on each side serves for all the parts.
+        self.is_simple = not any(part.helpers or part.originals for part in parts)
+        self.source, self.guard = Guard.of_all(p.source for p in parts), Guard.of_all(p.guard for p in parts)
 
     def _copy_attribute(self, part: Part, name: str, value: Any) -> Any:
-        stacked, self.storages = self.stacked, None
+        stacked, self.storages, self.is_simple = self.stacked, None, False
         own = self.own(value, type(value) is PerMember)
         if name not in NOT_STATE:
             part.helpers[name] = own, Snapshot(own)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from alf_lite import _torch
 from alf_lite.core.graph import clone
+from alf_lite.core.guards import plans_of
 from alf_lite.core.layer import Lambda
-from alf_lite.core.plans import plans_of
 from alf_lite.core.record import member_type, record_of, shape_of
 from alf_lite.foreign import functions, randomness
 from alf_lite.foreign.arguments import Arguments, Call, deliver
+from alf_lite.foreign.fusion import Escaped
 from alf_lite.foreign.journal import storage_of
 from alf_lite.foreign.mode import AsIfPlain
 from alf_lite.foreign.mutations import Outcome
@@ -39,7 +40,9 @@ def run(call: Call, prepare: Any) -> Any:
             views = None if plans is None else plans.pop(kind, None)
             if views is None or not views.refresh():
                 views = Views(call.roots, functools.partial(_mapped, shape[0], level), None, prepare)
-            mode = views.mode = AsIfPlain(views, shape[0], level)
+            mode = views.mode = AsIfPlain(
+                views, shape[0], level, eager and _torch.CAN_FUSE_CALLS and record_of(module).runs.fuses
+            )
             result = _attempt(call, views, mode, eager)
         finally:
             _torch.unwind(outside)
@@ -69,20 +72,26 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
     # A function of shared input keeps it shared, so that the next layer can do its work once.
     is_function = member_type(module) is Lambda
     mode.keeps_sharing = is_function and any(is_shared(x) for x, _, own in arguments.tensors if own)
-    generators = randomness.Watch(views, arguments.generators)
+    random_states = randomness.states([*arguments.generators, *views.generators.values()])
     _torch.forget_parametrised_values()
     _torch.push_function_mode(mode)
     try:
         result = functions.batching(views, call.invoke, views.roots[0], arguments.inputs)
+    except Exception as error:
+        if mode.fusion.steps:  # the error may come of a placeholder
+            raise Escaped from error
+        raise
     finally:
         _torch.forget_parametrised_values()
     _torch.pop_function_mode()
+    if mode.fusion.steps:
+        mode.fusion.flush()
     if views.failure is not None:  # the code caught it, and went on in a way that a plain module would not
         raise views.failure
-    if generators.have_drawn():
+    if randomness.states([*arguments.generators, *views.generators.values()]) != random_states:
         raise Unbatchable("it draws random numbers outside torch")
     outcome = Outcome(mode.n, [views], mode, mode.stacked, mode.current)
-    if outcome.write_back() or mode.has_mended:
+    if (views.may_have_changed() and outcome.write_back()) or mode.has_mended:
         record_of(module).runs.compiles_as_loop = True
     return deliver(outcome, [arguments], [result])
 

@@ -15,10 +15,12 @@ from torch.utils.hooks import RemovableHandle
 from alf_lite import _torch
 from alf_lite.core import axes
 from alf_lite.core.graph import attributes, blank_member, differs_by_member, merged
-from alf_lite.core.layer import Layer
+from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.origins import note_setting
+from alf_lite.core.plans import Planner
 from alf_lite.core.record import WRAPPERS, Batched, Runs, Way, is_hooked, shape_of
 from alf_lite.core.registry import KERNELS
+from alf_lite.core.stages import Run, stages_of
 from alf_lite.core.values import check_members, map_shared, map_tensors, tensors_in
 from alf_lite.errors import locate
 from alf_lite.foreign import dispatch, loop, torch_nn, tracing
@@ -71,6 +73,19 @@ class Foreign(Batched):
         with torch.no_grad():
             loop.run(Call([self], invoke, ((), {})))
         return self
+
+    def _prepare(self, planner: Planner, x: Any) -> tuple[Any, Run]:
+        """A plan calls the kernel of known code directly."""
+        kernel = kernel_for(self)
+        if kernel is torch_nn.sequential:
+            return torch_nn.prepare_sequential(self, planner, check_members(x, self.ensemble_shape))
+        is_direct = kernel is not None and isinstance(x, Tensor) and not self._record.after_batch
+        y = kernel(self, check_members(x, self.ensemble_shape)) if kernel and is_direct else NotImplemented
+        return planner.opaque(call_child, self, x) if y is NotImplemented else (y, kernel)  # type: ignore[return-value]
+
+    def _planned_parts(self) -> list[Any] | None:
+        is_sequence = kernel_for(self) is torch_nn.sequential
+        return [stage.target for stage in stages_of(list(self._modules.values()))] if is_sequence else None
 
     def _get_name(self) -> str:
         return str((self._record.member_type or Foreign).__name__)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from alf_lite import nest
 from alf_lite.core.layer import Layer
+from alf_lite.core.plans import Planner
+from alf_lite.core.stages import Run
 from alf_lite.errors import InputError, check_bool
 from alf_lite.kernels.context import once
 from alf_lite.layers.activation import Activation, activate, as_activation
@@ -50,6 +52,8 @@ class NestConcat(_Combiner):
     tensor([[1., 0., 0.]])
     """
 
+    _same_for_all = True
+
     def __init__(self, nest_mask: Nest = None, dim: int = -1) -> None:
         super().__init__()
         if nest_mask is not None and not any(nest.flatten(nest_mask)):
@@ -71,6 +75,13 @@ class NestConcat(_Combiner):
         if self.ensemble_shape:
             return once(lambda *parts: torch.cat(parts, axis), *leaves)
         return torch.cat(leaves, axis)
+
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        y = self._compute(x)
+        if self.nest_mask is not None or type(x) not in (tuple, list) or any(map(nest.is_nested, x)) or 0 in y.stride():
+            return y, NestConcat._compute
+        axis = self.axis(self.dim, y)
+        return y, lambda _, x: torch.cat(x, axis)
 
 
 class AddN(_Combiner):

@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+
 from alf_lite.core.layer import Layer, call_child
-from alf_lite.layers.wiring import Branches, Steps, call_layer
+from alf_lite.core.plans import Planner
+from alf_lite.core.stages import Run, run_stages
+from alf_lite.layers.wiring import Branches, Steps
 from alf_lite.nest import Nest
 
 
@@ -37,7 +41,11 @@ class Sequential(Steps):
         return self._first_input_spec()
 
     def _compute(self, x: Nest) -> Nest:
-        return self._run(x, call_layer)
+        return run_stages(self._stages(), x, _call_step, self._output)
+
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        y, stages = planner.stages(self, self._stages(), x, _call_step, self._output)
+        return y, lambda module, x: run_stages(stages, x, _call_step, module._output)
 
 
 class Branch(Branches):
@@ -65,6 +73,13 @@ class Branch(Branches):
 
     def _compute(self, x: Nest) -> Nest:
         return self._map(lambda child: call_child(child, x))
+
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        return self._prepare_branches(planner, x, call_child, lambda module, x: [x] * len(module._modules))
+
+
+def _call_step(position: int, step: nn.Module, x: Nest) -> Nest:
+    return call_child(step, x)
 
 
 def _refuse_networks(container: Layer) -> None:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from alf_lite.core.registry import LINKS, link, link_activation
-from alf_lite.errors import check_int
+from alf_lite.core.registry import FUSERS, fuse, fuse_activation
+from alf_lite.errors import check_bool, check_float, check_int
 from alf_lite.initializers import identity
 from alf_lite.kernels.activations import name_of
 from alf_lite.kernels.linear import Block, chain, linear
@@ -56,6 +56,10 @@ class FC(Affine):
     ) -> None:
         super().__init__()
         check_initializer("bias_initializer", bias_initializer)
+        switches = {"use_bias": use_bias, "use_bn": use_bn, "use_ln": use_ln, "use_torch_init": use_torch_init}
+        for name, value in switches.items():
+            check_bool(name, value)
+        check_float("dropout", dropout, 0, 1)
         self.input_size = check_int("input_size", input_size)
         self.output_size = size = check_int("output_size", output_size)
         self.dropout = nn.Dropout(dropout) if dropout else None
@@ -88,23 +92,23 @@ class FC(Affine):
         else:
             super()._initialise_bias(bias)
 
-    def _link(self, blocks: list[Block]) -> bool:
+    def _fuse(self, blocks: list[Block]) -> bool:
         """Add this layer to a chain, if all of it fuses."""
         weights = self._parameters
         if "weight" not in weights or "bias" not in weights:  # a hook computes it, as in spectral_norm and prune
             return False
         own = [Block(weights["weight"], weights["bias"])]
         for child in self._modules.values():
-            if child is None or not link(child, own):
+            if child is None or not fuse(child, own):
                 return False
-        if "activation" in self._modules or link_activation(name_of(self.activation), own):
+        if "activation" in self._modules or fuse_activation(name_of(self.activation), own):
             blocks += own
             return True
         return False
 
     def _compute(self, x: Tensor) -> Tensor:
         blocks: list[Block] = []
-        if type(self) is FC and self._link(blocks):
+        if type(self) is FC and self._fuse(blocks):
             return chain(x, blocks)
         y = linear(x, self.weight, self.bias)
         if self.dropout is not None:
@@ -120,4 +124,4 @@ class FC(Affine):
         return self._describe(self.input_size, self.output_size)
 
 
-LINKS[FC] = FC._link
+FUSERS[FC] = FC._fuse

@@ -11,7 +11,9 @@ from typing_extensions import Self
 
 from alf_lite import nest
 from alf_lite.core.layer import Layer
-from alf_lite.core.registry import LINKS
+from alf_lite.core.plans import Planner
+from alf_lite.core.registry import FUSERS
+from alf_lite.core.stages import Run
 from alf_lite.core.values import MAX_MEMBERS, map_tensors
 from alf_lite.errors import InputError, check_float, check_int
 from alf_lite.kernels.context import once
@@ -29,7 +31,7 @@ class Identity(Layer):
         return x
 
 
-LINKS[Identity] = lambda module, blocks: len(blocks) > 0
+FUSERS[Identity] = lambda module, blocks: len(blocks) > 0
 
 
 class _Elementwise(Layer):
@@ -163,6 +165,12 @@ class Reshape(Layer):
         if self.ensemble_shape and len(sizes) > leading + 1:  # this may take a copy
             return once(lambda t: channels_first(t).reshape(*t.shape[:leading], *shape), x)
         return x.reshape(*sizes[:leading], *shape)
+
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        y = self._compute(x)
+        if x.shape == (*y.shape, 1):  # as at the end of every critic
+            return y, lambda _, x: x.squeeze(-1)
+        return y, Reshape._compute
 
     def _settings(self) -> str:
         return str(self.shape)

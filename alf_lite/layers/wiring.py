@@ -1,15 +1,16 @@
 """How containers hold their children and pass values between them. Layers and networks both use it."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
 from alf_lite import nest
-from alf_lite.core.layer import Layer, as_module, call_child, input_spec
-from alf_lite.core.registry import run_chain
+from alf_lite.core.layer import Layer, as_module, input_spec
+from alf_lite.core.plans import Planner
+from alf_lite.core.stages import Run, Stage, stages_of
 from alf_lite.errors import InputError
+from alf_lite.kernels.linear import chain
 from alf_lite.nest import Nest
 
 _LIST = "to pass a list of steps use steps="
@@ -18,7 +19,7 @@ _LIST = "to pass a list of steps use steps="
 class Steps(Layer):
     """Children that run in turn, each on the previous value or on values named by paths."""
 
-    _takes_nests = True
+    _takes_nests = _is_container = True
 
     def _wire(self, modules: Sequence[Any], named: dict[str, Any], steps: Sequence[Any] | None, output: Nest) -> None:
         if steps is not None and (modules or named):
@@ -38,27 +39,17 @@ class Steps(Layer):
         self._paths = [paths or None for _, paths, _ in entries]
         self._output = output or None
         used = {path.split(".")[0] for path in nest.flatten([self._paths, self._output]) if path}
-        # The name under which each step's result is needed later, and how far steps can fuse from each.
+        # The name under which each step's result is needed later.
         self._kept = [name if name in used else None for name, _, _ in entries]
-        ends = [i for i in range(1, len(entries)) if self._paths[i] or self._kept[i - 1]] + [len(entries)]
-        self._stops = [next(end for end in ends if end > i) for i in range(len(entries))]
 
-    def _run(self, x: Nest, call: Callable[[int, nn.Module, Nest], Nest], fuse: Any = run_chain) -> Nest:
-        """Run the steps. ``call(position, step, value)`` runs one that did not fuse with its neighbours."""
+    def _stages(self, kernel: Any = chain) -> list[Stage]:
         steps: list[Any] = list(self._modules.values())
         if len(steps) != len(self._paths):
             raise InputError(f"expected the {len(self._paths)} steps that it was built with, found {len(steps)}")
-        values, position = {"input": x}, 0
-        while position < len(steps):
-            if self._paths[position]:
-                x = _look_up(values, self._paths[position])
-            x, reached = fuse(steps, position, self._stops[position], x)
-            if reached == position:
-                x, reached = call(position, steps[position], x), position + 1
-            name, position = self._kept[reached - 1], reached
-            if name:
-                values[name] = x
-        return _look_up(values, self._output) if self._output else x
+        return stages_of(steps, self._paths, self._kept, kernel)
+
+    def _planned_parts(self) -> list[Any]:
+        return [stage.target for stage in self._stages()]
 
     def _first_input_spec(self) -> Nest:
         """The input spec, if the first step takes the whole input and knows its own."""
@@ -74,7 +65,7 @@ class Steps(Layer):
 class Branches(Layer):
     """Children held in the shape of a nest."""
 
-    _takes_nests = True
+    _takes_nests = _is_container = True
 
     def _hold(self, modules: Sequence[Any], named: dict[str, Any], branches: Nest) -> None:
         if sum([bool(modules), bool(named), branches is not None]) != 1:
@@ -94,13 +85,28 @@ class Branches(Layer):
             self._names, lambda name, *parts: function(self._modules[name], *parts), self._names, *nests
         )
 
+    def _prepare_branches(
+        self, planner: Planner, x: Nest, call: Run, inputs: Callable[[Any, Nest], list[Nest]]
+    ) -> tuple[Nest, Run]:
+        """Prepare each child on its entry of ``inputs(self, x)``. ``call`` runs those that cannot be."""
+        children, results = [self._modules[name] for name in nest.flatten(self._names)], []
+        for child, part in zip(children, inputs(self, x), strict=True):
+            is_prepared = planner.can_prepare(self, child)
+            results.append(planner.prepare(child, part) if is_prepared else planner.opaque(call, child, part))
+
+        runs = [run for _, run in results]
+
+        def run(module: Any, x: Nest) -> Nest:
+            outputs = [each(*pair) for each, *pair in zip(runs, children, inputs(module, x), strict=True)]
+            return nest.map_structure(lambda _, rest=iter(outputs): next(rest), module._names)  # noqa: B008
+
+        return nest.pack_sequence_as(self._names, [y for y, _ in results]), run
+
+    def _planned_parts(self) -> list[Any]:
+        return list(self.children())
+
     def _first_input_spec(self) -> Nest:
         return next((spec for spec in map(input_spec, self.children()) if spec is not None), None)
-
-
-def call_layer(position: int, step: nn.Module, x: Nest) -> Nest:
-    """Run a step that has no state."""
-    return call_child(step, x)
 
 
 def _parse(step: Any, name: str | None) -> tuple[str | None, Nest, nn.Module]:
@@ -119,7 +125,3 @@ def _check_paths(paths: Nest, known: list[str], owner: str) -> None:
             raise TypeError(f"the paths of {owner} must be strings, got {path!r}; {_LIST}")
         if path.split(".")[0] not in known or "" in path.split("."):
             raise ValueError(f"bad path {path!r} in {owner}: it must start with one of {known}")
-
-
-def _look_up(values: dict[str, Nest], paths: Nest) -> Nest:
-    return nest.map_structure(functools.partial(nest.get_field, values), paths)

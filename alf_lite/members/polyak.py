@@ -1,15 +1,20 @@
 """Moving a target network towards the one that learns."""
 
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from alf_lite import _torch
 from alf_lite.core.comparison import difference
-from alf_lite.core.record import describe, member_type, uncompiled
+from alf_lite.core.graph import STRUCTURE
+from alf_lite.core.guards import Guard, Plans, plans_of
+from alf_lite.core.record import Batched, describe, member_type, uncompiled
 from alf_lite.optim.settings import check_number
 
 _UNSAVED = "_non_persistent_buffers_set"
+_lerp = _torch.on_lists("lerp_")
 
 
 def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
@@ -32,23 +37,44 @@ def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
             raise ValueError(f"tau must be from 0 to 1, got {tau}")
     if not (isinstance(target, nn.Module) and isinstance(source, nn.Module)):
         raise TypeError(f"polyak_update expected two modules, got {describe(target)} and {describe(source)}")
-    averaged: dict[Tensor, Tensor] = {}
-    copied: dict[Tensor, Tensor] = {}
-    if not _pair(target, source, copied if tau == 1 else averaged, copied):
-        found = difference(uncompiled(target), uncompiled(source), modes=False) or "they are on different devices"
-        raise ValueError(f"polyak_update needs like modules, got {describe(target)} and {describe(source)}: {found}")
+    plans = plans_of(target) if not torch.compiler.is_compiling() and isinstance(target, Batched) else None
+    plan = None if plans is None else plans.get(_Pairs)
+    if plan is None or plan.source() is not source or not plan.guard.holds():
+        plan = _find_pairs(target, source, plans)
     with torch.no_grad():
-        if averaged:
-            torch._foreach_lerp_(list(averaged), list(averaged.values()), tau)
-        for old, new in copied.items():
+        if plan.targets and tau != 1:
+            _lerp(plan.targets, plan.sources, tau)
+        for old, new in [*plan.copied, *zip(plan.targets, plan.sources, strict=True)] if tau == 1 else plan.copied:
             old.copy_(new)
 
 
-def _pair(target: Any, source: Any, averaged: dict[Tensor, Tensor], copied: dict[Tensor, Tensor]) -> bool:
-    """Map each tensor of ``target`` to its like in ``source``. False if the modules differ.
+class _Pairs(NamedTuple):
+    """Which tensors to average and which to copy, for as long as the guard holds."""
 
-    This runs at every training step, so it reads the modules' tables directly.
-    """
+    targets: list[Tensor]
+    sources: list[Tensor]
+    copied: list[tuple[Tensor, Tensor]]
+    source: Any = None
+    guard: Any = None
+
+
+def _find_pairs(target: nn.Module, source: nn.Module, plans: Plans | None) -> _Pairs:
+    averaged: dict[Tensor, Tensor] = {}
+    copied: dict[Tensor, Tensor] = {}
+    if not _pair(target, source, averaged, copied):
+        found = difference(uncompiled(target), uncompiled(source), modes=False) or "they are on different devices"
+        raise ValueError(f"polyak_update needs like modules, got {describe(target)} and {describe(source)}: {found}")
+    pairs = _Pairs(list(averaged), list(averaged.values()), list(copied.items()))
+    if plans is not None:
+        nodes = [*target.modules(), *source.modules()]
+        tables = [vars(node)[name] for node in nodes for name in STRUCTURE]
+        guard = Guard([t.values() if t else t for t in tables], [*averaged, *pairs.sources, *copied, *copied.values()])
+        plans.add(_Pairs, pairs._replace(source=weakref.ref(source), guard=guard))
+    return pairs
+
+
+def _pair(target: Any, source: Any, averaged: dict[Tensor, Tensor], copied: dict[Tensor, Tensor]) -> bool:
+    """Map each tensor of ``target`` to its like in ``source``. False if the modules differ."""
     mine, theirs = target.__dict__, source.__dict__
     kind, other = member_type(target), member_type(source)
     if kind is not other:

@@ -17,6 +17,7 @@ from alf_lite.foreign.journal import Journal
 from alf_lite.foreign.mutations import store
 from alf_lite.foreign.wrapper import split_method
 from alf_lite.kernels.context import is_eager
+from alf_lite.members import in_place
 from alf_lite.members.subset import Subset
 from alf_lite.networks.independence import treats_rows_alone
 from alf_lite.optim.resting import pick
@@ -75,11 +76,18 @@ def _route(ensemble: nn.Module, method: str, index: Any, args: tuple[Any, ...], 
         raise ValueError("route takes rows on axis 0, and unroll has time there; route each step")
     n = shape_of(ensemble)[0]
     index = _as_index(index.cpu() if isinstance(index, Tensor) else index, n)
-    size = len(index)
+    size, rows_alone = len(index), method == "forward" and treats_rows_alone(ensemble)
+    result = (
+        in_place.route(ensemble, index, args[0])
+        if rows_alone and size and len(args) == 1 and not kwargs
+        else NotImplemented
+    )
+    if result is not NotImplemented:
+        return result
     counts = torch.bincount(index, minlength=n)
     order, starts = index.argsort(stable=True), counts.cumsum(0) - counts
     tables, heights, positions, done = [], [], torch.empty_like(index), 0
-    for group, height in _groups(counts.tolist(), padding=method == "forward" and treats_rows_alone(ensemble)):
+    for group, height in _groups(counts.tolist(), padding=rows_alone):
         members = torch.tensor(group, device="cpu")
         rank = torch.arange(height, device="cpu")
         real = rank < counts[members, None]
@@ -165,6 +173,10 @@ def _call(
 ) -> Any:
     """Call some members. ``on(tensor)`` is ``index`` on that tensor's device."""
     on = on or _Uploads(index)
+    if method == "forward" and len(args) == 1 and not kwargs and is_eager():
+        result = in_place.call_members(ensemble, index.shape[0], on, args[0])
+        if result is not NotImplemented:
+            return result
     subset = Subset(ensemble, index.shape[0], lambda: index.tolist(), lambda tensor: pick(tensor, on(tensor)))
     result = subset.call(method, args, kwargs)
     if not (keep and subset.writers):

@@ -54,6 +54,25 @@ def random_input(module: nn.Module, specs: Nest, batch_size: int) -> Nest:
     return nest.map_structure(draw, specs, zeros(specs, batch_size, *placement(module)))
 
 
+def sharing(given: Nest, valid: Nest) -> Callable[[Nest], Nest]:
+    """The quickest function that gives inputs like ``given`` the member axis which they have in ``valid``."""
+
+    def expansion(leaf: Any, wide: Any) -> Callable[[Any], Any]:
+        if leaf is wide:
+            return lambda leaf: leaf
+        size, stride = wide.shape, wide.stride()
+        if leaf.requires_grad:  # the backward pass of as_strided is slow
+            return lambda leaf: leaf.unsqueeze(1).expand(size)
+        return lambda leaf: leaf.as_strided(size, stride)
+
+    if not nest.is_nested(given) or given is valid:
+        return expansion(given, valid)
+    functions = nest.pack_sequence_as(valid, map(expansion, nest.flatten(given), nest.flatten(valid)))
+    if type(valid) is tuple and not any(map(nest.is_nested, valid)):
+        return lambda x: tuple([function(leaf) for function, leaf in zip(functions, x, strict=False)])
+    return lambda x: nest.map_structure(lambda function, leaf: function(leaf), functions, x)
+
+
 def step_by_step(step: Callable[..., Any], inputs: Nest, state: Nest, reset: Tensor | None) -> tuple[Nest, Nest]:
     """``unroll`` as a loop."""
     outputs, sequences = [], [x.unbind(0) for x in tensors_in(inputs)]

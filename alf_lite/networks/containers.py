@@ -1,26 +1,32 @@
 """Containers of networks, layers and functions."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from alf_lite import nest
+from alf_lite.core.graph import blank_member
 from alf_lite.core.layer import input_spec
-from alf_lite.core.registry import run_chain
-from alf_lite.core.values import map_tensors
+from alf_lite.core.plans import Planner
+from alf_lite.core.registry import can_skip
+from alf_lite.core.stages import Run, Stage, run_stages
+from alf_lite.core.values import make_parallel_input
+from alf_lite.kernels.linear import Block, chain
 from alf_lite.layers.wiring import Branches, Steps
 from alf_lite.nest import Nest
+from alf_lite.networks.batches import sharing
 from alf_lite.networks.network import Network, is_empty, state_spec_of
 
-Run = Callable[[nn.Module, Nest, Nest], tuple[Nest, Nest]]
+RunChild = Callable[[nn.Module, Nest, Nest], tuple[Nest, Nest]]
 
 
 class Container(Network):
     """A network in which data flows one way, so that it can unroll one child over all of time, then the next."""
 
-    def _flow(self, x: Nest, state: Nest, run: Run) -> tuple[Nest, Nest]:
+    def _flow(self, x: Nest, state: Nest, run: RunChild) -> tuple[Nest, Nest]:
         """Compute the output and state, calling each child as ``run(child, x, state)``."""
         raise NotImplementedError
 
@@ -46,21 +52,48 @@ class Pipeline(Container, Steps):
         return [state_spec_of(step) for step in self._modules.values()] if _has_state(self) else ()
 
     def _step(self, x: Nest, state: Nest) -> tuple[Nest, Nest]:
-        return self._run_steps(x, state, self._run_child, run_chain)
+        return self._run_stages(self._stages(), x, state, self._run_child)
 
-    def _flow(self, x: Nest, state: Nest, run: Run) -> tuple[Nest, Nest]:
-        return self._run_steps(x, state, run, _run_chain_over_time)
+    def _flow(self, x: Nest, state: Nest, run: RunChild) -> tuple[Nest, Nest]:
+        return self._run_stages(self._stages(_chain_over_time), x, state, run)
 
-    def _run_steps(self, x: Nest, state: Nest, run: Run, fuse: Any) -> tuple[Nest, Nest]:
-        new_state = list(state)
+    def _run_stages(self, stages: list[Stage], x: Nest, state: Nest, run: RunChild) -> tuple[Nest, Nest]:
+        call, new_state = _with_state(run, state)
+        return run_stages(stages, x, call, self._output), new_state or ()
 
-        def call(position: int, step: nn.Module, value: Nest) -> Nest:
-            if not state:
-                return run(step, value, ())[0]
-            value, new_state[position] = run(step, value, state[position])
-            return value
+    def _prepare_step(self, planner: Planner, x: Nest, state: Nest) -> tuple[Nest, Callable[[Any, Nest, Nest], Nest]]:
+        if type(self)._step is not Pipeline._step:
+            return super()._prepare_step(planner, x, state)
+        call, new_state = _with_state(self._run_child, state)
+        y, stages = planner.stages(self, self._stages(), x, call, self._output)
+        return (y, new_state), lambda net, x, state: net._run_stages(stages, x, state, net._run_child)
 
-        return self._run(x, call, fuse), new_state or ()
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        if type(self)._step is not Pipeline._step:
+            return super()._prepare_checked(planner, x)
+        return self._prepare_stages(planner, self._stages(), x)
+
+    def _prepare_shared(
+        self, planner: Planner, given: Nest, x: Nest, share: Callable[[Nest], Nest]
+    ) -> tuple[Nest, Run]:
+        first, *rest = self._stages() or [Stage(0, None, None)]
+        is_shared = all(a is not b for a, b in zip(nest.flatten(given), nest.flatten(x), strict=True))
+        is_simple = type(self)._step is Pipeline._step and not any(self._paths) and not self._output
+        if not (is_shared and is_simple and getattr(first.target, "_same_for_all", False) and can_skip(first.target)):
+            return super()._prepare_shared(planner, given, x, share)
+        # The first step, such as joining an observation and an action, is done once for all members.
+        plain = blank_member(first.target)
+        joined, join = planner.prepare(plain, given)
+        wide = make_parallel_input(joined, self.ensemble_shape[0])
+        (y, run), widen = self._prepare_stages(planner, rest, wide), sharing(joined, wide)
+        return y, lambda net, given: run(net, widen(join(plain, given)))
+
+    def _prepare_stages(self, planner: Planner, stages: list[Stage], x: Nest) -> tuple[Nest, Run]:
+        y, stages = planner.stages(self, stages, x, self._call_stateless, self._output)
+        return y, lambda net, x: run_stages(stages, x, net._call_stateless, net._output)
+
+    def _call_stateless(self, position: int, step: nn.Module, x: Nest) -> Nest:
+        return self._run_child(step, x, ())[0]
 
 
 class Sequential(Pipeline):
@@ -113,7 +146,16 @@ class _Fork(Container, Branches):
     def state_spec(self) -> Nest:
         return self._map(state_spec_of) if _has_state(self) else ()
 
-    def _gather(self, run: Run, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+    def _inputs(self, x: Nest) -> Nest:
+        """Each child's input, in the children's nest."""
+        raise NotImplementedError
+
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        view = weakref.proxy(self)  # the plan belongs to this module
+        return self._prepare_branches(planner, x, lambda child, x: view._run_child(child, x, ())[0], _listed_inputs)
+
+    def _flow(self, x: Nest, state: Nest, run: RunChild) -> tuple[Nest, Nest]:
+        inputs = self._inputs(x)
         if is_empty(state):
             return self._map(lambda child, x: run(child, x, ())[0], inputs), ()
         pairs = self._map(run, inputs, state)
@@ -148,8 +190,8 @@ class Branch(_Fork):
         if input_tensor_spec is None:
             self._take(self._first_input_spec())
 
-    def _flow(self, x: Nest, state: Nest, run: Run) -> tuple[Nest, Nest]:
-        return self._gather(run, self._map(lambda _: x), state)
+    def _inputs(self, x: Nest) -> Nest:
+        return self._map(lambda _: x)
 
 
 class Parallel(_Fork):
@@ -173,8 +215,14 @@ class Parallel(_Fork):
         elif None not in nest.flatten(self._map(input_spec)):
             self._take(self._map(input_spec))
 
-    def _flow(self, x: Nest, state: Nest, run: Run) -> tuple[Nest, Nest]:
-        return self._gather(run, x, state)
+    def _inputs(self, x: Nest) -> Nest:
+        return x
+
+
+def _listed_inputs(fork: _Fork, x: Nest) -> list[Nest]:
+    parts: list[Nest] = []
+    fork._map(lambda child, part: parts.append(part), fork._inputs(x))
+    return parts
 
 
 def _has_state(container: Container) -> bool:
@@ -184,8 +232,18 @@ def _has_state(container: Container) -> bool:
     return False
 
 
-def _run_chain_over_time(steps: Sequence[nn.Module], start: int, stop: int, x: Any) -> tuple[Any, int]:
-    if not isinstance(x, Tensor) or isinstance(steps[start], Network):
-        return x, start
-    y, reached = run_chain(steps, start, stop, x.flatten(0, 1))
-    return map_tensors(lambda t: t.unflatten(0, x.shape[:2]), y), reached
+def _with_state(run: RunChild, state: Nest) -> tuple[Callable[[int, nn.Module, Nest], Nest], list[Nest]]:
+    """A function that runs a step on its part of ``state``, and the list in which it puts the new state."""
+    new_state = list(state)
+
+    def call(position: int, step: nn.Module, x: Nest) -> Nest:
+        if not state:
+            return run(step, x, ())[0]
+        y, new_state[position] = run(step, x, state[position])
+        return y
+
+    return call, new_state
+
+
+def _chain_over_time(x: Tensor, blocks: list[Block]) -> Tensor:
+    return chain(x.flatten(0, 1), blocks).unflatten(0, x.shape[:2])

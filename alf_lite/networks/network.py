@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from alf_lite import nest
+from alf_lite import _torch, nest
 from alf_lite.core.graph import blank_member, same_generators, scratch_copy
 from alf_lite.core.initialisation import Init
 from alf_lite.core.layer import Layer, call_child
+from alf_lite.core.plans import Planner, run_planned
 from alf_lite.core.record import WRAPPERS, has_global_hooks, is_hooked, member_type, needs_wrapper
 from alf_lite.core.stacking import fresh_copy
+from alf_lite.core.stages import Run
 from alf_lite.core.values import check_members, map_tensors, tensors_in
 from alf_lite.errors import InputError, check_int, locate
 from alf_lite.foreign import wrapper
 from alf_lite.nest import Nest
-from alf_lite.networks.batches import example_input, over_time, placement, step_by_step, zeros
+from alf_lite.networks.batches import example_input, over_time, placement, sharing, step_by_step, zeros
 from alf_lite.networks.independence import treats_rows_alone
 from alf_lite.specs import TensorSpec, check_specs
 
@@ -90,16 +92,51 @@ class Network(Layer):
 
     def forward(self, x: Nest, state: Nest = None) -> tuple[Nest, Nest]:
         try:
-            x = self._admit(x)
-            y, state = self._step(x, self._admit_state(x, state))
+            result = run_planned(self, (x, state), type(self)._prepare_call)
+            if result is NotImplemented:
+                x = self._validate(x)
+                result = self._step(x, self._validate_state(x, state))
         except Exception as error:
             locate(error, self)
             raise
-        if hasattr(type(self), "_get_fsdp_state"):
+        if _torch.is_fully_sharded(self):
             # FSDP2 does not look inside a distribution, and would silently never reduce its gradients.
-            hidden = tensors_in([leaf for leaf in nest.flatten(y) if isinstance(leaf, Distribution)])
-            self._get_fsdp_state()._register_pre_backward_hook(hidden)  # type: ignore[operator]
-        return y, state
+            hidden = tensors_in([leaf for leaf in nest.flatten(result[0]) if isinstance(leaf, Distribution)])
+            _torch.reduce_gradients_from(self, hidden)
+        return result
+
+    def _prepare_call(self, planner: Planner, inputs: tuple[Nest, Nest]) -> tuple[Nest, Run]:
+        """As ``_prepare``, from ``(x, state)`` as a user gives them to ``(y, state)``."""
+        x = self._validate(inputs[0])
+        state, share = self._validate_state(x, inputs[1]), sharing(inputs[0], x)
+        if not is_empty(state):
+            result, step = self._prepare_step(planner, x, state)
+            if inputs[1] is None or is_empty(inputs[1]):
+                return result, lambda net, inputs: step(net, share(inputs[0]), net._validate_state(inputs[0], None))
+            return result, lambda net, inputs: step(net, share(inputs[0]), inputs[1])
+        y, run = self._prepare_shared(planner, inputs[0], x, share)
+        return (y, ()), lambda net, inputs: (run(net, inputs[0]), ())
+
+    def _prepare(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        if type(self).forward is not Network.forward:
+            return self.forward(x, ())[0], lambda net, x: net.forward(x, ())[0]
+        if self.ensemble_shape:
+            self._refuse_shared(x, 1 + len(self.ensemble_shape))
+        return self._prepare_checked(planner, self._validate(x))
+
+    def _prepare_shared(
+        self, planner: Planner, given: Nest, x: Nest, share: Callable[[Nest], Nest]
+    ) -> tuple[Nest, Run]:
+        """As ``_prepare`` without a state, for an input ``given`` that ``share`` turns into ``x``."""
+        y, run = self._prepare_checked(planner, x)
+        return y, lambda net, given: run(net, share(given))
+
+    def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
+        return self._step(x, ())[0], lambda net, x: net._step(x, ())[0]
+
+    def _prepare_step(self, planner: Planner, x: Nest, state: Nest) -> tuple[Nest, Callable[[Any, Nest, Nest], Nest]]:
+        """As ``_prepare_checked``, with a state."""
+        return self._step(x, state), type(self)._step
 
     def __dir__(self) -> list[str]:
         # torch.jit.trace reads every attribute that is listed, and output_spec runs the network or raises.
@@ -120,8 +157,8 @@ class Network(Layer):
             if reset is not None and (getattr(reset, "dtype", None) != torch.bool or reset.shape != sizes[0]):
                 got = f"{nest.describe(reset)} of {getattr(reset, 'dtype', 'other values')}"
                 raise InputError(f"expected reset to be booleans [T, B] = {list(sizes[0])}, got {got}")
-            state = self._admit_state(self._admit(map_tensors(lambda x: x[0], inputs)), state)
-            inputs = over_time(self._admit, inputs)
+            state = self._validate_state(self._validate(map_tensors(lambda x: x[0], inputs)), state)
+            inputs = over_time(self._validate, inputs)
             if is_hooked(self) or has_global_hooks() or needs_wrapper(self):
                 return step_by_step(self, inputs, state, reset)
             return self._unroll(inputs, state, reset)
@@ -168,13 +205,13 @@ class Network(Layer):
         shape = self.ensemble_shape
         return nest.map_structure(lambda spec: spec.with_leading(shape), specs) if shape else specs
 
-    def _admit(self, x: Nest) -> Nest:
+    def _validate(self, x: Nest) -> Nest:
         """Check an input against the spec, and give the member axes to leaves that came without them."""
         if self._input_spec is None:
             return check_members(x, self.ensemble_shape) if self.ensemble_shape else x
-        return nest.map_structure(functools.partial(self._admit_leaf, x), self._input_spec, x)
+        return nest.map_structure(functools.partial(self._validate_leaf, x), self._input_spec, x)
 
-    def _admit_leaf(self, whole: Nest, spec: TensorSpec, x: Any) -> Tensor:
+    def _validate_leaf(self, whole: Nest, spec: TensorSpec, x: Any) -> Tensor:
         members = self.ensemble_shape
         if isinstance(x, Tensor):
             shape = tuple(x.shape)  # slices faster than a torch.Size
@@ -192,7 +229,7 @@ class Network(Layer):
         path = next(path for path, leaf in zip(nest.paths(whole), nest.flatten(whole), strict=True) if leaf is x)
         raise InputError(f"expected input{'.' * bool(path)}{path} {' or shared '.join(forms)}, got {nest.describe(x)}")
 
-    def _admit_state(self, x: Nest, state: Nest) -> Nest:
+    def _validate_state(self, x: Nest, state: Nest) -> Nest:
         spec = self.state_spec
         if is_empty(spec):
             if state is not None and not is_empty(state) and nest.flatten(state):
@@ -234,8 +271,8 @@ class ForeignNetwork(wrapper.Foreign, Network):
 
     def forward(self, x: Nest, state: Nest = None, *args: Any, **kwargs: Any) -> tuple[Nest, Nest]:
         try:
-            x = self._admit(x)
-            return wrapper.call(self, "forward", x, self._admit_state(x, state), *args, **kwargs)
+            x = self._validate(x)
+            return wrapper.call(self, "forward", x, self._validate_state(x, state), *args, **kwargs)
         except Exception as error:
             locate(error, self)
             raise

@@ -15,7 +15,7 @@ from alf_lite.errors import InputError, check_float
 from alf_lite.layers.activation import Activation, activate, as_activation
 from alf_lite.nest import Nest
 from alf_lite.networks.builder import widen_outputs
-from alf_lite.networks.containers import Container, Run
+from alf_lite.networks.containers import Container, RunChild
 from alf_lite.networks.network import Network, is_empty, state_spec_of
 
 Self = TypeVar("Self", bound="WithPrior")
@@ -72,7 +72,7 @@ class Residue(Container):
     def state_spec(self) -> Nest:
         return state_spec_of(self.block)
 
-    def _flow(self, x: Nest, state: Nest, run: Run) -> tuple[Nest, Nest]:
+    def _flow(self, x: Nest, state: Nest, run: RunChild) -> tuple[Nest, Nest]:
         y, state = run(self.block, x, state)
         if not (isinstance(x, Tensor) and isinstance(y, Tensor) and y.shape == x.shape):
             raise InputError(f"expected the block to return a tensor {nest.describe(x)}, got {nest.describe(y)}")
@@ -152,7 +152,7 @@ class WithPrior(Container):
         self.prior.eval()
         return self
 
-    def _flow(self, x: Nest, state: Nest, run: Run) -> tuple[Nest, Nest]:
+    def _flow(self, x: Nest, state: Nest, run: RunChild) -> tuple[Nest, Nest]:
         prior = self.prior
         if torch.is_grad_enabled() and any(p.requires_grad for p in prior.parameters()):
             prior = rebuild(prior, Tensor.detach)[prior]  # somebody has unfrozen the whole model

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from alf_lite import Shared, TensorSpec, layers, make_parallel, member, networks, register_kernel, stack
-from alf_lite.core.registry import KERNELS, LINKS
+from alf_lite.core.registry import KERNELS
 from tests.by_member import Custom, N, assert_runs, assert_same_call, distinct, path_of, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::alf_lite.LoopWarning")
@@ -25,7 +25,7 @@ class Gain(nn.Module):
 @pytest.fixture
 def calls():
     """The shapes that a kernel for ``Gain`` gets. It takes only ``[B, n, 4]``."""
-    seen, before = [], (dict(KERNELS), dict(LINKS))
+    seen, before = [], dict(KERNELS)
 
     @register_kernel(Gain)
     def kernel(ensemble, x, shift=0):
@@ -33,9 +33,8 @@ def calls():
         return x * ensemble.gain + shift if x.ndim == 3 else NotImplemented
 
     yield seen
-    for table, entries in zip((KERNELS, LINKS), before, strict=True):
-        table.clear()
-        table.update(entries)
+    KERNELS.clear()
+    KERNELS.update(before)
 
 
 def test_kernel_alone(calls):

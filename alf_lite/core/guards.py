@@ -1,0 +1,83 @@
+"""What a module keeps between calls, and the guard that tells when that has gone stale."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from alf_lite.core.graph import STRUCTURE
+from alf_lite.core.record import CALL_HOOKS
+
+MAX_PLANS = 32
+facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_flatten = itertools.chain.from_iterable
+
+
+class Guard:
+    """Tells whether some collections still hold the very same objects, and some tensors are still of the same kind."""
+
+    def __init__(self, collections: Iterable[Collection[object]], tensors: Iterable[Tensor] = ()) -> None:
+        everything = list(collections)
+        self.empty, self.filled = [c for c in everything if not c], [c for c in everything if c]
+        # The end mark makes a collection that has grown or shrunk put the comparison out of step.
+        self.filled.append((Guard,))
+        self.contents = list(_flatten(self.filled))
+        self.tensors = list(tensors)
+        self.facts = list(map(facts_of, self.tensors))
+
+    @staticmethod
+    def of_all(guards: Iterable["Guard"]) -> "Guard":
+        """One guard that holds if all of these do."""
+        total = Guard(())
+        for guard in guards:
+            for name, items in vars(total).items():
+                items += getattr(guard, name)
+        return total
+
+    def holds(self) -> bool:
+        """Whether nothing has changed. This runs at every call, so all its loops are in C."""
+        return (
+            all(map(operator.is_, _flatten(self.filled), self.contents))
+            and not any(self.empty)
+            and list(map(facts_of, self.tensors)) == self.facts
+        )
+
+
+def guard_of(nodes: Collection[nn.Module], tensors: bool = True, others: Iterable[Collection[object]] = ()) -> Guard:
+    """A guard on the attributes, hooks, children and tensors of these modules, and on ``others``."""
+    states = [node.__dict__ for node in nodes]
+    tables = [*states, *[state[name] for state in states for name in (*STRUCTURE, *CALL_HOOKS)]]
+    held = [t for node in nodes for t in (*node._parameters.values(), *node._buffers.values()) if t is not None]
+    return Guard([table.values() if table else table for table in tables] + list(others), held if tensors else ())
+
+
+class Plans(dict[Any, Any]):
+    """A module's ``_plans``, one for each kind of call. They are never copied or pickled."""
+
+    owner: Any = staticmethod(lambda: None)
+
+    def add(self, kind: object, plan: object) -> None:
+        """Keep a plan, in place of the oldest if there are too many."""
+        self[kind] = plan
+        for old in list(self)[:-MAX_PLANS]:
+            self.pop(old, None)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Plans, ()
+
+
+def plans_of(module: nn.Module) -> Plans | None:
+    """The plans of a module. None for a view that lasts for one call, which would never use them again."""
+    plans = module.__dict__.get("_plans", _NO_PLANS)
+    if plans is None or plans.owner() is module:
+        return plans
+    fresh = module.__dict__["_plans"] = Plans()
+    # Guards refer to the module's tables. Dropping them with the module frees its weights at once.
+    fresh.owner = weakref.ref(module, lambda _: fresh.clear())
+    return fresh
+
+
+_NO_PLANS = Plans()

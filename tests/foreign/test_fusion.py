@@ -1,0 +1,86 @@
+"""Layers that hand-written code calls one after another run as one kernel, and give what they would apart."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from alf_lite import make_parallel
+from alf_lite.foreign import operators
+from tests.by_member import Custom, N, assert_runs, randn
+
+
+class Doubled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return 2 * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+def residual(m, x):
+    h = F.relu(m.fc(x))
+    return m.other(h).tanh() + h
+
+
+def kept_before_in_place(m, x):
+    h = m.fc(x)
+    y = m.other(h)
+    return y, h.relu_(), F.elu(m.fc(h), inplace=True)
+
+
+def input_changes_later(m, x):
+    y = m.fc(h := x * 1).relu()
+    with torch.no_grad():
+        frozen = m.other(y)
+    return frozen, m.fc(y), m.other(h.detach().clone().mul_(2))
+
+
+# Each with the number of linear layers in each of its kernels.
+CASES = {
+    "mlp": (lambda m, x: m.other(F.mish(m.norm(m.fc(x)))).tanh(), [2]),
+    "modules": (lambda m, x: m.fc(m.net(m.drop(m.other(x)).relu_())), [4]),
+    "residual": (residual, [1, 1]),
+    "two heads": (lambda m, x: (m.fc(h := m.other(x).sigmoid()), m.other(h)), [1, 1, 1]),
+    "kept": (kept_before_in_place, [1, 1, 1]),
+    "settings": (lambda m, x: m.other(F.gelu(F.leaky_relu(m.fc(x), 0.3), approximate="tanh")), [1, 1]),
+    "norm after activation": (lambda m, x: m.other(m.norm(m.fc(x).relu())), [1, 1]),
+    "rms": (lambda m, x: F.linear(F.rms_norm(m.fc(x), (4,)), torch.ones(2, 4, dtype=x.dtype)), [2]),
+    "shape": (lambda m, x: m.fc(x).view(m.other(x).shape[0], -1), [1, 1]),
+    "grad mode": (input_changes_later, [1, 1, 1, 1]),
+    "new Function": (lambda m, x: m.other(Doubled.apply(m.fc(x))), None),
+    "transform": (lambda m, x: torch.vmap(torch.sin)(m.fc(x)), None),
+}
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4)])
+@pytest.mark.parametrize("name", CASES)
+def test_fused_calls_equal_the_members(name, shape, monkeypatch):
+    def build():
+        net = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4))
+        return Custom(forward, other=nn.Linear(4, 4), norm=nn.LayerNorm(4), drop=nn.Dropout(0), net=net)
+
+    (forward, wanted), sizes, chain = CASES[name], [], operators.chain
+    ensemble = assert_runs("vmap", build, randn(*shape))
+    monkeypatch.setattr(operators, "chain", lambda x, blocks: sizes.append(len(blocks)) or chain(x, blocks))
+    ensemble(randn(*shape))
+    assert wanted is None or sizes == wanted
+
+
+def test_dropout_between_layers_is_drawn_once_and_for_each_member():
+    def forward(m, x):
+        h = F.dropout(m.fc(x), 0.5)
+        return h, m.fc(h), F.dropout(m.fc(x).relu() + 1, 0.5)
+
+    ensemble = make_parallel(lambda: Custom(forward), N)
+    h, y, _ = ensemble(torch.ones(500, N, 4))
+    torch.testing.assert_close(y, ensemble.fc(h))
+    assert ((h[:, 0] == 0) == (h[:, 1] == 0)).float().mean().item() == pytest.approx(0.5, abs=0.05)
