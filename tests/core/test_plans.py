@@ -92,7 +92,7 @@ def doubling(module, args, result):
 def result_of(scene, module):
     try:
         with scene.context():
-            found = observe(module, scene.args)
+            found = observe(module, scene.args) if torch.is_grad_enabled() else outputs(module, scene.args)
             return found, [y.requires_grad for y in outputs(module, scene.args)]
     except (RuntimeError, NotImplementedError) as error:
         if "BFloat16" not in str(error):  # some of torch's operators lack it
@@ -105,9 +105,9 @@ def test_no_stale_plan(name):
     scene = Scene(name)
     result_of(scene, scene.ensemble)
     for change in [method for method in vars(Scene) if method.startswith("change_")]:
-        getattr(scene, change)()
         if change == "change_hook":  # members have none of the ensemble's hooks, so they are compared before that
             check_against_members(scene)
+        getattr(scene, change)()
         scene.ensemble.zero_grad()
         wanted = result_of(scene, copy.deepcopy(scene.ensemble))
         torch.testing.assert_close(

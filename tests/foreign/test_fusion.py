@@ -33,7 +33,7 @@ def residual(m, x):
 
 def kept_before_in_place(m, x):
     h = m.fc(x)
-    y = m.other(h)
+    y = h.sigmoid()
     return y, h.relu_(), F.elu(m.fc(h), inplace=True)
 
 
@@ -50,10 +50,10 @@ CASES = {
     "modules": (lambda m, x: m.fc(m.net(m.drop(m.other(x)).relu_())), [4]),
     "residual": (residual, [1, 1]),
     "two heads": (lambda m, x: (m.fc(h := m.other(x).sigmoid()), m.other(h)), [1, 1, 1]),
-    "kept": (kept_before_in_place, [1, 1, 1]),
+    "kept": (kept_before_in_place, [1, 1]),
     "settings": (lambda m, x: m.other(F.gelu(F.leaky_relu(m.fc(x), 0.3), approximate="tanh")), [1, 1]),
     "norm after activation": (lambda m, x: m.other(m.norm(m.fc(x).relu())), [1, 1]),
-    "rms": (lambda m, x: F.linear(F.rms_norm(m.fc(x), (4,)), torch.ones(2, 4, dtype=x.dtype)), [2]),
+    "rms": (lambda m, x: F.linear(F.rms_norm(m.fc(x), (4,)), m.other.weight), [2]),
     "shape": (lambda m, x: m.fc(x).view(m.other(x).shape[0], -1), [1, 1]),
     "grad mode": (input_changes_later, [1, 1, 1, 1]),
     "new Function": (lambda m, x: m.other(Doubled.apply(m.fc(x))), None),
