@@ -74,12 +74,21 @@ def extract(ensemble: nn.Module, i: int, unhooked: Container[nn.Module] = ()) ->
     edit = without_axis(i, unhook=set(ensemble.modules()))
     copies = rebuild(ensemble, lambda tensor: clone(tensor.detach()[i]), edit, deep=True)
     for node, plain in copies.items():
-        if not shape_of(plain):
-            vars(plain).pop("_added_hooks", None)  # they are ordinary hooks now
         for name, tensor in own_tensors(node).items():
             if (hooks := member_hooks(tensor)) and node not in unhooked and not gradient_hooks(getattr(plain, name)):
                 add_hooks(getattr(plain, name), hooks[i])
     return copies
+
+
+def own_copy(ensemble: nn.Module, i: int) -> nn.Module:
+    """A copy of member ``i`` for ``overwrite``. It holds the very generators that all the members share."""
+    copies = extract(ensemble, i)
+    parts = counterparts(ensemble, copies[ensemble])
+    for node, plain in copies.items():
+        for name, value in free_attributes(node).items():
+            if type(value) is not PerMember and memo_for({}, value):
+                vars(plain)[name] = copy_attribute(value, memo_for(parts, value))
+    return copies[ensemble]
 
 
 def free_attributes(node: nn.Module) -> dict[str, Any]:
@@ -97,7 +106,7 @@ def memo_for(counterpart: dict[Any, Any], *values: Any) -> dict[int, Any]:
 
 
 def overwrite(
-    ensemble: nn.Module, indices: Sequence[int], members: Iterable[nn.Module], own: bool = False, new: bool = False
+    ensemble: nn.Module, indices: Sequence[int], members: Iterable[nn.Module], new: bool = False
 ) -> Callable[[], None]:
     """Prepare to write plain modules of the right structure over these members, and return the function that does it.
 
@@ -108,7 +117,6 @@ def overwrite(
         ensemble: The ensemble to change.
         indices: The members to overwrite.
         members: A module for each index.
-        own: The modules are copies of this ensemble's members, so the attributes that all share are left alone.
         new: Nobody holds the ensemble yet, so its tensors are written at once, which saves memory.
     """
     stacked = set(dict(all_tensors(ensemble)).values())
@@ -116,12 +124,12 @@ def overwrite(
     hooks: dict[Tensor, dict[int, Hooks]] = {t: {} for t in stacked}
     changes: dict[tuple[nn.Module, str], dict[int, Any]] = {}
     generators = memo_for({}, *[settings(node) for node in ensemble.modules()])
-    previous = None
+    previous, seen = None, []
     for position, (i, module) in enumerate(zip(indices, members, strict=True)):
         if module is not previous:
             previous, twins = module, counterparts(module, ensemble)
             pairs = [(plain, twins[plain]) for plain in module.modules()]
-            fitting, differing = _compare(pairs, twins, own)
+            fitting, differing = _compare(pairs, twins)
         for tensor, (plain, name) in fitting.items():
             value = getattr(plain, name)
             rows[tensor][i if new else position].copy_(value.detach())
@@ -132,7 +140,9 @@ def overwrite(
                 changes.setdefault((node, name), {})[i] = copy_attribute(value, memo)
             except TypeError as error:
                 raise TypeError(f"cannot copy the attribute {name!r} of {label(ensemble, node)}: {error}") from error
-            generators |= {id(g): memo[id(g)] for g, _ in reachable(value) if is_generator(g) and id(g) in memo}
+            found = [part for part, _ in reachable(value) if is_generator(part) and id(part) in memo]
+            generators |= {id(generator): memo[id(generator)] for generator in found}
+            seen += found  # held, so that their ids are not used again
     itself = {part: part for part in (*ensemble.modules(), *stacked)}
     staged = {} if new else {t: dict(zip(indices, values, strict=True)) for t, values in rows.items() if changes}
     entries = [_entry(ensemble, node, name, values, staged, itself) for (node, name), values in changes.items()]
@@ -150,7 +160,7 @@ def overwrite(
 
 
 def _compare(
-    pairs: list[tuple[nn.Module, nn.Module]], twins: dict[Any, Any], own: bool
+    pairs: list[tuple[nn.Module, nn.Module]], twins: dict[Any, Any]
 ) -> tuple[dict[Tensor, tuple[nn.Module, str]], dict[tuple[nn.Module, str], Any]]:
     """Sort what a plain module has into the rows of stacked tensors, and the values that are kept for it alone."""
     fitting, differing = {}, {}
@@ -159,11 +169,12 @@ def _compare(
         old, given = free_attributes(node) | dict.fromkeys(node._buffers), settings(plain) | plain._buffers | tensors
         for name in {**old, **stacked, **tensors, **plain._buffers, **free_attributes(plain)}:
             before, value = old.get(name, vars(node).get(name, ABSENT)), given.get(name, ABSENT)
+            value = () if value is ABSENT and name == "_added_hooks" else value
             if name in stacked and _fits(stacked[name], value, name in record_of(node).tensor_attributes):
                 fitting[stacked[name]] = plain, name
                 continue
             is_separate = name in stacked or PerMember in (type(before), type(value))
-            stays = own or (value is ABSENT and name in origin_of(node).assigned)
+            stays = value is ABSENT and name in origin_of(node).assigned
             if is_separate or not (stays or interchangeable(value, before, twins)):
                 differing[node, name] = value
     return fitting, differing

@@ -81,7 +81,11 @@ def member(ensemble: M, index: int) -> M:
     Linear(in_features=4, out_features=2, bias=True)
     """
     inner = as_ensemble(ensemble)
-    return extract(inner, check_index(index, ensemble_size(inner)))[inner]
+    copies = extract(inner, check_index(index, ensemble_size(inner)))
+    for plain in copies.values():
+        if not shape_of(plain):
+            vars(plain).pop("_added_hooks", None)  # they are ordinary hooks now
+    return copies[inner]
 
 
 def ensemble_size(ensemble: nn.Module) -> int:

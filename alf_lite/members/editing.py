@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from alf_lite.core.assembly import overwrite
+from alf_lite.core.assembly import overwrite, own_copy
 from alf_lite.core.comparison import counterparts, difference, same
 from alf_lite.core.constructors import Remembered
 from alf_lite.core.gradient_hooks import member_hooks, set_member_hooks
@@ -51,8 +51,8 @@ def select(ensemble: nn.Module, indices: Indices, optimizer: Optimizer | None = 
             if hooks := member_hooks(tensor):
                 set_member_hooks(getattr(new, name), {k: hooks[i] for k, i in enumerate(chosen)})
     if len(set(chosen)) < len(chosen) and any(differs_by_member(vars(node)) for node in copies):
-        members = (member(source, i) for i in chosen)  # so that a repeated member has attributes of its own
-        overwrite(copies[source], range(len(chosen)), members, own=True, new=True)()
+        members = (own_copy(source, i) for i in chosen)  # so that a repeated member has attributes of its own
+        overwrite(copies[source], range(len(chosen)), members, new=True)()
     result = copies[source]
     return result if optimizer is None else (result, gather_optimizer([(optimizer, source, chosen)], result))
 
@@ -81,7 +81,7 @@ def join(ensembles: Sequence[nn.Module], optimizers: Sequence[Optimizer] | None 
             raise ValueError(f"cannot join ensembles 0 and {position}, whose members differ in structure: {found}")
     total = start + sum(n for _, n in others)
     result = select(first, [*range(start), *[0] * (total - start)])
-    overwrite(result, range(start, total), (member(e, i) for e, n in others for i in range(n)), new=True)()
+    overwrite(result, range(start, total), (own_copy(e, i) for e, n in others for i in range(n)), new=True)()
     if not all(_made_alike(first, other) for other, _ in others):
         lost = Remembered(None, loss="is not known, as it was joined from ensembles that were made in different ways")
         for node in result.modules():
@@ -141,11 +141,11 @@ def load_members(
     chosen = _some_or_all(indices, n)
 
     def loaded(i: int) -> nn.Module:
-        plain = member(ensemble, i)
+        plain = own_copy(ensemble, i)
         plain.load_state_dict(state_dict)
         return plain
 
-    _start_afresh(ensemble, chosen, optimizer, overwrite(ensemble, chosen, map(loaded, chosen), own=True))
+    _start_afresh(ensemble, chosen, optimizer, overwrite(ensemble, chosen, map(loaded, chosen)))
 
 
 def copy_member(ensemble: nn.Module, source: int, target: int, optimizer: Optimizer | None = None) -> None:
@@ -162,7 +162,7 @@ def copy_member(ensemble: nn.Module, source: int, target: int, optimizer: Optimi
     """
     ensemble, n = _checked(ensemble, optimizer)
     source, target = check_index(source, n), check_index(target, n)
-    write = overwrite(ensemble, [target], [member(ensemble, source)], own=True)
+    write = overwrite(ensemble, [target], [own_copy(ensemble, source)])
 
     def edit() -> None:
         write()

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from alf_lite import copy_member, ensemble_size, make_parallel, member, reset_members, select, set_member, stack
+from alf_lite import copy_member, ensemble_size, join, make_parallel, member, reset_members, select, set_member, stack
 from alf_lite.core.comparison import same
 from alf_lite.core.graph import PerMember
 from alf_lite.layers import FC, Sequential
@@ -141,8 +141,13 @@ def test_each_member_has_its_own_generator_unless_they_shared_one():
     ensemble = stack([noisy(shared) for _ in range(3)])
     copy_member(ensemble, 0, 1)
     assert ensemble(x).unique().numel() == x.numel()
+    other = stack([noisy(torch.Generator().manual_seed(7))] * 3)
+    assert join([ensemble, other])(torch.zeros(2, 6, 4)).unique().numel() == 48
     set_member(ensemble, 0, members[0])
     assert ensemble(x).unique().numel() == x.numel()
+    seeds = iter(range(20))
+    ensemble = make_parallel(lambda: noisy(torch.Generator().manual_seed(next(seeds))), 20)
+    assert [member(ensemble, i).generator.initial_seed() for i in range(20)] == list(range(20))
 
 
 def scaled_gradient(factor):

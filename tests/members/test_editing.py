@@ -291,6 +291,19 @@ def test_a_reset_keeps_what_was_assigned_on_the_ensemble(source):
     assert (ensemble.gain, ensemble.label, ensemble.training) == (3.0, "run", False)
 
 
+def test_hooks_that_a_member_registered_on_itself_are_copied_and_reset():
+    def forward(m, x):
+        if x.sum() > 0:
+            m.fc.register_forward_hook(lambda layer, args, y: y * 0)
+        return m.fc(x)
+
+    ensemble, x = make_parallel(Custom(forward), 3), -torch.ones(1, 3, 4)
+    ensemble(x.index_fill(1, torch.tensor(0), 1))
+    copy_member(ensemble, 0, 1)
+    reset_members(ensemble, [0])
+    assert ensemble(x)[0].any(1).tolist() == [True, False, True]
+
+
 def test_a_buffer_that_forward_filled_in_can_only_be_reset_for_all():
     def build():
         module = Custom(lambda m, x: setattr(m, "mean", x.mean(0)))
