@@ -143,8 +143,9 @@ def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], with_init: bo
         parts |= {source: copies[node]} | {t: own_tensors(copies[node]).get(k) for k, t in own_tensors(source).items()}
     memo = memo_for(parts, *[origin_of(node).attributes for node in copies])
     for node, plain in copies.items():
-        origin, source = origin_of(node), sources.get(node)
-        if source is not None:
+        origin = origin_of(node)
+        if node in sources:
+            source = sources[node]
             _restore(plain, source._buffers | own_tensors(source), free_attributes(source) | origin.attributes, memo)
         elif not shape_of(plain):
             _restore(plain, origin.tensors, origin.attributes, memo, origin.kept)
