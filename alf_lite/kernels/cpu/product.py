@@ -39,8 +39,9 @@ SET, ADD, RELU, PADDED = 0, 1, 2, 4
 # How many rows of a block fit in the registers, for one to four vectors in a row.
 _HEIGHTS = (8, 8, 6, 6) if LANES == 16 else (6, 6, 4, 0)
 _WIDEST = 64 if LANES == 16 else 24
-# A panel of x has at most _DEPTH rows, to stay in the first cache, and meets _SPAN rows of a, from the second.
-_DEPTH, _SPAN, _STRIP = 288, 288, 144
+# The part of a that meets every panel of x must stay in the second cache. It is _SPAN square, or else _STRIP rows of
+# up to _DEPTH, as whole rows are fetched ahead best.
+_DEPTH, _SPAN, _STRIP = 544, 288, 144
 # For this many columns or fewer, dot products beat vectors that are mostly empty.
 _FEW = LANES // 4 + 1
 _DOT_DEPTH = 1024
@@ -208,7 +209,7 @@ def copy(rows: int, columns: int, source: int, source_row: int, source_column: i
 _one, _two, _three = _strip(1), _strip(2), _strip(3)
 _four = _strip(4) if _HEIGHTS[3] else _three
 _panel_space, _edge_space = local(_DEPTH * _WIDEST), local(_SPAN * _WIDEST)
-_strip_space = local(_DEPTH * _STRIP)
+_strip_space = local(_SPAN * _STRIP)
 _read_matmul = reader(Matmul)
 
 
@@ -275,9 +276,10 @@ def product(
     flipped = not dots and m <= _FEW and x_k == 1 and k >= LANES and bias == 0 and not mode & PADDED
     # Columns of a that lie a round number apart crowd into few sets of the cache. They are copied closer together.
     crowded = a_m == 1 and a_k % 512 == 0 and k > 64 and n > 3 * PANEL
-    span = _even(m, _STRIP if crowded else _SPAN, 24)
+    deepest = _SPAN if a_k != 1 else _DEPTH
+    span = _even(m, _STRIP if crowded or min(k, deepest) > _SPAN else _SPAN, 24)
     while k > 0:
-        depth = _even(k, _DOT_DEPTH if dots or flipped else _DEPTH, 1)
+        depth = _even(k, _DOT_DEPTH if dots or flipped else deepest, 1)
         now = mode if depth == k else mode & ~RELU
         if dots:
             if mode & PADDED and not mode & ADD:
