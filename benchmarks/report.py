@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from benchmarks import blas
 from benchmarks.ensembles import Result
 from benchmarks.workloads import TIMINGS
 
@@ -49,11 +48,11 @@ def processor(device: torch.device) -> str:
     return f"{name}, {instructions}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-def machine(device: torch.device, rates: dict[str, float], seed: int) -> str:
+def machine(device: torch.device, rates: dict[str, float], seed: int, switched: bool) -> str:
     """The lines that head a run."""
     found = "; ".join(f"{name} {2 * rate / 1e9:.0f}" for name, rate in rates.items())
     switch = "The peers also ran with their products on oneDNN."
-    if not blas.switch_helps(rates):
+    if not switched:
         switch = "No switch gives the peers a better BLAS here, so the good-BLAS column repeats the one before it."
     return f"{processor(device)}. Seed of the unseen shapes: {seed}.\nGFLOP/s on a large product: {found}.\n{switch}"
 

@@ -15,19 +15,20 @@ _TURN = 0.025
 
 def race(calls: dict[str, Callable[[], Any]], device: torch.device, rounds: int) -> dict[str, float]:
     """The tenth percentile of the seconds that each call takes, over ``rounds`` interleaved turns."""
+    # The first call compiles and allocates. It counts too, which matters only if it is among the fastest.
+    first = {name: _seconds(call, device) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for call in calls.values():
-        _seconds(call, device)  # compiles, and allocates
     for turn in range(rounds):
         # A new order each time, so that nobody always runs while JAX's threads are still clearing up.
         for name, call in random.Random(turn).sample(list(calls.items()), len(calls)):
-            if turn >= 2 and sum(samples[name]) > rounds * 4 * _TURN:  # slow calls are steady, and need fewer
+            # Slow calls are steady, and need fewer turns.
+            if sum(samples[name]) > rounds * 4 * _TURN and (turn >= 2 or first[name] < 1.1 * samples[name][0]):
                 continue
             spent = 0.0
             while spent < _TURN:
                 samples[name].append(_seconds(call, device))
                 spent += samples[name][-1]
-    return {name: sorted(values)[len(values) // 10] for name, values in samples.items()}
+    return {name: sorted([first[name], *values])[len(values) // 10] for name, values in samples.items()}
 
 
 def begin_step(device: torch.device) -> None:
