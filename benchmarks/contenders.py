@@ -90,24 +90,8 @@ def ours(interface: str, workload: Workload, members: list[nn.Module], inputs: I
         for weight, values in zip(ensemble.parameters(), stacked(members), strict=True):
             weight.copy_(values)
     target = copy.deepcopy(ensemble)
-    is_network = isinstance(ensemble, networks.Network)
-    takes_action = interface == "hand-written" or isinstance(ensemble, networks.CriticNetwork)
-    unrolls = is_network and workload.family.steps
-
-    def call(function: Any, n: int, inputs: Inputs) -> Tensor:
-        if unrolls:
-            return function(inputs[0])[0].movedim(2, 0)
-        if workload.family.steps:  # a user's module takes [B, n, T, ...]
-            return function(alf_lite.make_parallel_input(inputs[0].transpose(0, 1), n)).permute(1, 2, 0, 3)
-        if len(inputs) > 1 and not takes_action:
-            inputs = [joined(inputs)]
-        if not workload.is_shared(inputs[0]):
-            inputs = [x.transpose(0, 1) for x in inputs]
-        elif not is_network:
-            inputs = [alf_lite.make_parallel_input(x, n) for x in inputs]
-        y = function(inputs if len(inputs) > 1 else inputs[0])[0] if is_network else function(*inputs)
-        return y.transpose(0, 1)
-
+    unrolls = isinstance(ensemble, networks.Network) and workload.family.steps
+    call = _adapter(interface, workload, ensemble, inputs)
     run, run_all = (module.unroll if unrolls else module for module in (ensemble, target))
     if interface == "compiled":
         run, run_all = map(compiler(inputs[0]), (run, run_all))
@@ -122,6 +106,28 @@ def ours(interface: str, workload: Workload, members: list[nn.Module], inputs: I
     return Contender(
         workload, inputs, weights, functools.partial(call, run, workload.n), run_target, polyak, alf_lite.optim.Adam
     )
+
+
+def _adapter(interface: str, workload: Workload, ensemble: nn.Module, inputs: Inputs) -> Callable[..., Tensor]:
+    """How to call ``function``, an ensemble of ``n``, on the peers' inputs. The choice is made once, as theirs is."""
+    share, shared = alf_lite.make_parallel_input, workload.is_shared(inputs[0])
+    if isinstance(ensemble, networks.Network):
+        if workload.family.steps:
+            return lambda function, n, xs: function(xs[0])[0].movedim(2, 0)
+        if workload.diversity:  # some calls give each member its own copy of the input
+            return lambda function, n, xs: function([_by_row(x) if x.ndim > 2 else x for x in xs])[0].transpose(0, 1)
+        if len(inputs) > 1:
+            return lambda function, n, xs: function(xs)[0].transpose(0, 1)
+        return lambda function, n, xs: function(xs[0] if shared else _by_row(xs[0]))[0].transpose(0, 1)
+    if workload.family.steps:  # a user's module takes [B, n, T, ...]
+        return lambda function, n, xs: function(share(xs[0].transpose(0, 1), n)).permute(1, 2, 0, 3)
+    if interface == "hand-written":
+        return lambda function, n, xs: function(*[share(x, n) if shared else _by_row(x) for x in xs]).transpose(0, 1)
+    return lambda function, n, xs: function(share(joined(xs), n) if shared else _by_row(xs[0])).transpose(0, 1)
+
+
+def _by_row(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)
 
 
 def stacked(members: list[nn.Module], tensors: Any = nn.Module.parameters) -> list[Tensor]:

@@ -2,7 +2,7 @@ import gin
 import pytest
 import torch
 
-from alf_lite.kernels import layout, linear, recurrent
+from alf_lite.kernels import linear, recurrent
 
 
 @pytest.fixture(autouse=True)
@@ -16,5 +16,4 @@ def fresh_state():
 def tuned(monkeypatch):
     """Sends even the smallest float32 input down the paths that are tuned for the CPU."""
     monkeypatch.setattr(linear, "MIN_PLAIN_ROWS", 0)
-    monkeypatch.setattr(layout, "MIN_ELEMENTS", 1)
     monkeypatch.setattr(recurrent, "MIN_ROWS", 1)

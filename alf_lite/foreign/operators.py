@@ -23,7 +23,6 @@ from alf_lite.kernels.attention import attention, multi_head
 from alf_lite.kernels.context import is_eager
 from alf_lite.kernels.conv import conv
 from alf_lite.kernels.embedding import embedding
-from alf_lite.kernels.layout import contiguous
 from alf_lite.kernels.linear import Block, chain, linear
 
 
@@ -65,7 +64,7 @@ def fused(x: Tensor, blocks: list[Block]) -> Tensor:
 
 def _as_if_new(y: Tensor) -> Tensor:
     """A kernel's result for code that may use ``.view``, or write into it after leaving ``no_grad``."""
-    y = contiguous(y)
+    y = y.contiguous()
     return y if torch.is_grad_enabled() or y.requires_grad or not is_eager() else y.detach()
 
 

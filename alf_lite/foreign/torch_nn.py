@@ -21,7 +21,6 @@ from alf_lite.kernels import norms, recurrent
 from alf_lite.kernels.context import check_channels, once
 from alf_lite.kernels.conv import conv
 from alf_lite.kernels.embedding import embedding
-from alf_lite.kernels.layout import channels_first
 from alf_lite.kernels.linear import Block, chain, linear
 
 
@@ -182,7 +181,7 @@ def _flatten(m: Any, input: Tensor) -> Tensor:
     start, end = (_member_major_axis(dim, input) for dim in (m.start_dim, m.end_dim))
     if start == 1:  # the batch is flattened too
         return input.transpose(0, 1).flatten(start, end).transpose(0, 1)
-    return once(lambda x: channels_first(x).transpose(0, 1).flatten(start, end).transpose(0, 1), input)
+    return once(lambda x: x.transpose(0, 1).flatten(start, end).transpose(0, 1), input)
 
 
 @_kernel("Unflatten")

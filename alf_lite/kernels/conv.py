@@ -18,7 +18,6 @@ from alf_lite.kernels.context import (
 )
 from alf_lite.kernels.cpu import conv as compiled
 from alf_lite.kernels.cpu.loading import ready
-from alf_lite.kernels.layout import channels_last
 from alf_lite.kernels.shapes import check_stacked, check_weight
 
 Setting: TypeAlias = int | str | Sequence[int]
@@ -58,17 +57,19 @@ def _options(
     """The strides and paddings as text, if the compiled form takes this convolution."""
     if not (is_tunable(x, weight, weight if bias is None else bias) and x.numel() and weight.numel()):
         return None
-    (down, across), (top, left), kernel = _pair(stride), _pair(padding), weight.shape[3:]
+    (down, across), kernel = _pair(stride), weight.shape[3:]
+    centred = padding == "same" and down == across == 1 and kernel[0] % 2 == kernel[1] % 2 == 1
+    top, left = (kernel[0] // 2, kernel[1] // 2) if centred else _pair(0 if padding == "valid" else padding)
     if min(down, across) < 1 or min(top, left) < 0 or _pair(dilation) != (1, 1):
         return None
     fits = x.shape[3] + 2 * top >= kernel[0] and x.shape[4] + 2 * left >= kernel[1]
     return f"{down} {across} {top} {left}" if fits and ready(compiled.KERNELS) else None
 
 
-def _pair(setting: Setting) -> tuple[int, ...]:
-    """A setting for the height and the width. Any other form, such as ``"same"``, gives negative numbers."""
-    pair = tuple(setting) if isinstance(setting, (tuple, list)) else (setting, setting)
-    return pair if len(pair) == 2 and type(pair[0]) is type(pair[1]) is int else (-1, -1)  # type: ignore[return-value]
+def _pair(setting: Setting) -> tuple[int, int]:
+    """A setting for the height and the width. Any other form gives negative numbers."""
+    first, second = setting if isinstance(setting, (tuple, list)) and len(setting) == 2 else (setting, setting)
+    return (first, second) if type(first) is int and type(second) is int else (-1, -1)
 
 
 def _portable(
@@ -88,13 +89,20 @@ def _portable(
         x, groups = _merge_channels(x), groups * n
     by_pixel = x.is_cpu and x.ndim > 3 and not (is_recording() or is_transformed())
     if by_pixel:
-        x, filters = channels_last(x), channels_last(filters)
+        x, filters = _channels_last(x), _channels_last(filters)
     y = function(x, filters, bias, groups=groups, **settings)
     if relu:
         y = y.relu_()
         if by_pixel and y.requires_grad:  # ReLU's backward pass is ten times slower on a gradient in another layout
             y = with_contiguous_grad(y.movedim(1, -1)).movedim(-1, 1)
     return y.unflatten(1, (n, y.shape[1] // n))
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """``[B, C, ...]`` with its channels innermost. torch's own method leaves a single channel outermost."""
+    if x.shape[1] == 1:
+        return x.squeeze(1).contiguous().unsqueeze(-1).movedim(-1, 1)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _merge_channels(x: Tensor) -> Tensor:

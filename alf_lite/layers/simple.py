@@ -17,7 +17,6 @@ from alf_lite.core.stages import Run
 from alf_lite.core.values import MAX_MEMBERS, map_tensors
 from alf_lite.errors import InputError, check_float, check_int
 from alf_lite.kernels.context import once
-from alf_lite.kernels.layout import channels_first
 from alf_lite.nest import Nest
 from alf_lite.specs import as_dtype
 
@@ -163,7 +162,7 @@ class Reshape(Layer):
             raise InputError(f"expected features that reshape to {list(self.shape)}, got input {list(x.shape)}")
         shape = [size // known if wanted == -1 else wanted for wanted in self.shape]
         if self.ensemble_shape and len(sizes) > leading + 1:  # this may take a copy
-            return once(lambda t: channels_first(t).reshape(*t.shape[:leading], *shape), x)
+            return once(lambda t: t.reshape(*t.shape[:leading], *shape), x)
         return x.reshape(*sizes[:leading], *shape)
 
     def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:

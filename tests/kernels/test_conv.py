@@ -42,9 +42,13 @@ def test_outputs_and_gradients_of_both_orders(path, batch, channels, activation,
     assert all(grad.is_contiguous() for grad in found[0][1])
 
 
-@pytest.mark.parametrize("options", [{"padding": "same"}, {"dilation": 2}, {"stride": (2,)}, {"stride": [2, 1]}])
-def test_other_forms_of_the_settings(path, options):
-    weight, bias, x = torch.randn(3, 5, 2, 3, 3), torch.randn(3, 5), draw(path)
+@pytest.mark.parametrize(
+    "options", [{"padding": "same"}, {"padding": "valid"}, {"dilation": 2}, {"stride": (2,)}, {"stride": [2, 1]}]
+)
+@pytest.mark.parametrize("kernel", [(3, 3), (1, 3), (2, 3)])
+@pytest.mark.filterwarnings("ignore:Using padding")
+def test_other_forms_of_the_settings(path, options, kernel):
+    weight, bias, x = torch.randn(3, 5, 2, *kernel), torch.randn(3, 5), draw(path)
     wanted = torch.stack([F.conv2d(x[:, i], weight[i], bias[i], **options) for i in range(3)], 1)
     torch.testing.assert_close(conv.conv(torch.conv2d, x, weight, bias, **options), wanted)
 
