@@ -40,6 +40,8 @@ class Block(NamedTuple):
     """Whether the norm is RMS norm, and not layer norm."""
 
 
+_Binary: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
 # A plain module compiles nothing for fewer rows. Networks try themselves on a row or two as they are built, and
 # most are then moved to a GPU.
 MIN_PLAIN_ROWS = 8
@@ -71,12 +73,27 @@ def prepare(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     return fused if x.ndim == axes else partial(_flattened if axes == 3 else _flattened_plain, fused)
 
 
-def prepare_members(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor, Tensor], Tensor]:
-    """As ``prepare``, for ``[B, m, ..., d]`` and the int64 indices ``[m]`` of the members that take it."""
+def _select(tensor: Tensor, index: Tensor) -> Tensor:
+    return tensor.index_select(0, index)
+
+
+def prepare_members(x: Tensor, blocks: Sequence[Block], take: _Binary = _select) -> _Binary:
+    """As ``prepare``, for ``[B, m, ..., d]`` and the int64 indices ``[m]`` of the members that take it.
+
+    The portable form gathers the weights with ``take(weight, index)``. The compiled one reads them in place.
+    """
     _check(x, blocks, x.shape[1:2])
-    if (fused := _fused("members", x, blocks)) is None:
-        return lambda x, index: chain(x, _gathered(blocks, index))
-    return fused if x.ndim == 3 else lambda x, index: _flattened(partial(fused, index=index), x)
+    by_column = _suits_columns(blocks)
+
+    def portable(x: Tensor, index: Tensor) -> Tensor:
+        if not by_column:
+            return _by_row(_gathered(blocks, index, take), x)
+        return _by_column(
+            [(take(b[0], index), b[1] if b[1] is None else take(b[1], index), b[5], b[6], None) for b in blocks], x
+        )
+
+    run = _fused("members", x, blocks) or portable
+    return run if x.ndim == 3 else lambda x, index: _flattened(lambda h: run(h, index), x)
 
 
 def routed(x: Tensor, index: Tensor, blocks: Sequence[Block]) -> Tensor | None:
@@ -120,8 +137,8 @@ def _check(x: Tensor, blocks: Sequence[Block], members: Sequence[int] | None = N
                 check_weight(name, vector, (*n, width))
 
 
-def _gathered(blocks: Sequence[Block], index: Tensor) -> list[Block]:
-    return [Block._make([t.index_select(0, index) if isinstance(t, Tensor) else t for t in block]) for block in blocks]
+def _gathered(blocks: Sequence[Block], index: Tensor, take: _Binary = _select) -> list[Block]:
+    return [Block._make([take(t, index) if isinstance(t, Tensor) else t for t in block]) for block in blocks]
 
 
 # ---- The portable form ----
@@ -133,8 +150,7 @@ _Step: TypeAlias = tuple[Tensor, Tensor | None, str | None, float, list[tuple[tu
 def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     if blocks[0][0].ndim == 2:
         return partial(_plain, blocks)
-    # A lone layer stays by row, as what follows it often needs the features innermost.
-    if len(blocks) == 1 or is_recording() or any(block[4] is not None for block in blocks):
+    if not _suits_columns(blocks):
         run = partial(_by_row, blocks)
     else:
         keep = not torch.is_grad_enabled() and is_eager() and not is_watched()
@@ -143,6 +159,11 @@ def _portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
         ]
         run = partial(_by_column, steps)
     return run if x.ndim == 3 else partial(_flattened, run)
+
+
+def _suits_columns(blocks: Sequence[Block]) -> bool:
+    """A norm needs the features innermost, and so does much of what follows a lone layer."""
+    return len(blocks) > 1 and not is_recording() and all(block[4] is None for block in blocks)
 
 
 def _flattened(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -242,8 +242,9 @@ def test_dropout_comes_before_the_activation(path, depth):
     assert_close(y.unique(), torch.tensor([0.0, 2.0]).sigmoid())
 
 
-def test_some_members_and_routed_rows(path):
-    blocks = [linear.Block(torch.randn(4, 5, 7), torch.randn(4, 5), activation="tanh")]
+@pytest.mark.parametrize("depth", [1, 2])
+def test_some_members_and_routed_rows(path, depth):
+    blocks = [linear.Block(torch.randn(4, 7, 7), torch.randn(4, 7), activation="tanh")] * depth
     x, index = torch.randn(6, 2, 7), torch.tensor([3, 0, 3, 1, 1, 3])
     every = linear.chain(x[:, None].expand(6, 4, 2, 7), blocks)
     some = x[:, None].expand(6, 6, 2, 7)
