@@ -80,7 +80,7 @@ class Call(NamedTuple):
 def allocate(options: str, inputs: Tensors, taped: bool) -> list[Tensor]:
     shape, weight, (down, across, top, left, _) = inputs[0].shape, inputs[1].shape, map(int, options.split())
     height, width = (shape[3] + 2 * top - weight[3]) // down + 1, (shape[4] + 2 * left - weight[4]) // across + 1
-    return [_by_member(*shape[:2], weight[1], height, width)]
+    return [_by_member(shape[0], shape[1], weight[1], height, width)]
 
 
 def forward(options: str, inputs: Tensors, taped: bool) -> list[Tensor]:
@@ -104,16 +104,32 @@ def backward(
 @functools.lru_cache(256)
 def _sizes(options: str, shape: Sequence[int], weight: Sequence[int], shared: bool) -> Call:
     """The arguments that follow from the shapes of ``x`` and the weight."""
-    settings = down, across, top, left, _ = [*map(int, options.split())]
-    (batch, n, channels, height, width), (_, own, _, *kernel) = shape, weight
-    sides = (height + 2 * top - kernel[0]) // down + 1, (width + 2 * left - kernel[1]) // across + 1
+    down, across, top, left, relu = map(int, options.split())
+    (batch, n, channels, height, width), (_, own, _, rows, columns) = shape, weight
+    sides = (height + 2 * top - rows) // down + 1, (width + 2 * left - columns) // across + 1
     merged = n if shared else 1
-    size, lanes, pixels = channels * kernel[0] * kernel[1], padded(merged * own), sides[0] * sides[1]
+    size, lanes, pixels = channels * rows * columns, padded(merged * own), sides[0] * sides[1]
     stride, images = padded(size) + 2 * LANES, max(ROWS // max(pixels, 1), 1)
     image = padded((height + 2 * top) * (width + 2 * left) * channels) + 2 * LANES
     band = math.ceil(sides[0] / max(round(pixels / ROWS), 1))
     each = 2 * (image + lanes * stride + LANES) + images * band * sides[1] * (stride + lanes + padded(own))
-    given = batch, n // merged, channels, height, width, merged, own, merged * own, *kernel, *settings
+    given = (
+        batch,
+        n // merged,
+        channels,
+        height,
+        width,
+        merged,
+        own,
+        merged * own,
+        rows,
+        columns,
+        down,
+        across,
+        top,
+        left,
+        relu,
+    )
     return Call(*given, *sides, size, lanes, stride, images, band, image, each)
 
 

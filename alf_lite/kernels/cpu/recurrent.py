@@ -54,19 +54,19 @@ class Call(NamedTuple):
     scratch: int
     each: int
     """The floats of scratch space for each worker."""
-    tape_0: int = 0
+    tape_0: int
     """``[n, T, B, width]``: the four gates, and the state that each step started from."""
-    tape_1: int = 0
-    tape_2: int = 0
-    tape_3: int = 0
-    tape_h: int = 0
-    tape_c: int = 0
-    x_grad: int = 0
-    slots: int = 0
-    w_ih_grad: int = 0
-    w_hh_grad: int = 0
-    b_ih_grad: int = 0
-    b_hh_grad: int = 0
+    tape_1: int
+    tape_2: int
+    tape_3: int
+    tape_h: int
+    tape_c: int
+    x_grad: int
+    slots: int
+    w_ih_grad: int
+    w_hh_grad: int
+    b_ih_grad: int
+    b_hh_grad: int
 
 
 def allocate(kind: str, inputs: Tensors, taped: bool) -> list[Tensor]:
@@ -118,17 +118,17 @@ def _launch(
     scratch = launch.empty(workers * each)
     slots = launch.empty((n + workers - 1) * 4 * (size + 1 + hidden) * width) if "gather" in tasks else None
     shapes = (steps, batch), (n, gates, size), (n, gates, hidden), (n, gates), (n, gates)
-    call = Call(
+    arguments = [
         *(lstm, steps, batch, n, size, hidden, width),
         *map(address, others, shapes),
         *(address(x), *x.stride(), address(y, (steps, batch, n, hidden)), *y.stride()),
         *[address(part, (batch, n, hidden)) for part in (state[0], state[1] if lstm else None)],
         *(address(scratch), each),
         *[address(tape[i], (n, steps, batch, width)) if tape and i < 5 + lstm else 0 for i in range(6)],
-        *map(address, (x_grad, slots, *sums)),
-    )
+        *map(address, (x_grad, slots, *(sums or [None] * 4))),
+    ]
     for task in tasks:
-        launch.launch(KERNELS, task, workers, call)
+        launch.launch(KERNELS, task, workers, arguments)
 
 
 def _by_member(*shape: int) -> Tensor:
