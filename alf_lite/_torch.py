@@ -27,6 +27,18 @@ def write_count(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+def tensor_check(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """A check that fails if these tensors' shapes, dtypes, devices or ``requires_grad`` change, and may fail anyway.
+
+    It is the compiler's guard, which takes a fifth of the time that Python needs to read those fields.
+    """
+    guards = find("_C._dynamo.guards.TensorGuards")
+    plain = torch.Tensor, torch.nn.Parameter
+    if guards is None or not all(type(t) in plain and t.layout is torch.strided and not t.is_nested for t in tensors):
+        return lambda: False
+    return functools.partial(guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, *tensors)
+
+
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Callable[..., Any], ...]:
     """What ``register_hook`` has put on a tensor. Hooks can be added in public, but not listed."""
     return tuple((getattr(tensor, "_backward_hooks", None) or {}).values())

@@ -71,7 +71,8 @@ def loss_of(result):
 
 def outputs(function, args):
     """The values of a call, with the same random numbers each time."""
-    torch.manual_seed(1)
+    # For each device that is absent, torch.manual_seed spends a millisecond on saving a traceback.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(1)
     return values(function(*args))
 
 

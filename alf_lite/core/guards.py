@@ -3,11 +3,12 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+from alf_lite import _torch
 from alf_lite.core.graph import STRUCTURE
 from alf_lite.core.record import CALL_HOOKS
 
@@ -18,6 +19,8 @@ _flatten = itertools.chain.from_iterable
 
 class Guard:
     """Tells whether some collections still hold the very same objects, and some tensors are still of the same kind."""
+
+    _tensors_are_unchanged: Callable[[], bool] = bool
 
     def __init__(self, collections: Iterable[Collection[object]], tensors: Iterable[Tensor] = ()) -> None:
         everything = list(collections)
@@ -39,11 +42,14 @@ class Guard:
 
     def holds(self) -> bool:
         """Whether nothing has changed. This runs at every call, so all its loops are in C."""
-        return (
-            all(map(operator.is_, _flatten(self.filled), self.contents))
-            and not any(self.empty)
-            and list(map(facts_of, self.tensors)) == self.facts
-        )
+        if not all(map(operator.is_, _flatten(self.filled), self.contents)) or any(self.empty):
+            return False
+        if self.tensors and not self._tensors_are_unchanged():
+            if list(map(facts_of, self.tensors)) != self.facts:
+                return False
+            if self._tensors_are_unchanged is bool:  # made only now, as many guards are never asked
+                self._tensors_are_unchanged = _torch.tensor_check(self.tensors)
+        return True
 
 
 def guard_of(nodes: Collection[nn.Module], tensors: bool = True, others: Iterable[Collection[object]] = ()) -> Guard:

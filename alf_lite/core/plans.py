@@ -4,7 +4,7 @@ A plan is made while its first call runs, so each step is prepared on the very v
 part through ``_prepare(planner, x)``, which runs it and returns the result with a ``Run`` for later calls.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -91,21 +91,21 @@ class Planner:
         return run_stages([stage._replace(run=None) for stage in stages], x, first_call, output), prepared
 
 
-def run_planned(module: nn.Module, x: Nest, make: Callable[[Any, Planner, Nest], tuple[Nest, Run]]) -> Nest:
-    """Run ``module`` by its plan for such an ``x``, which ``make(module, planner, x)`` prepares if there is none.
+def run_planned(module: nn.Module, x: Nest, make: Callable[..., tuple[Nest, Run]], *settings: Hashable) -> Nest:
+    """Run ``module`` by its plan for such an ``x``, or else by ``make(module, planner, x, *settings)``, which makes it.
 
     Returns ``NotImplemented`` where there can be no plan, as under ``torch.compile``.
     """
     if not is_eager() or has_global_hooks() or (plans := plans_of(module)) is None or (kind := kind_of(x)) is None:
         return NotImplemented
-    key = make, kind, module.training, torch.is_grad_enabled(), _casts(), is_watched()
+    key = make, settings, kind, module.training, torch.is_grad_enabled(), _casts(), is_watched()
     plan = plans.get(key)
     if plan is not None and plan.guard.holds():
         return plan.run(module, x)
     if len(shape_of(module)) > 1:
         return NotImplemented
     guard = guard_of(list(dict.fromkeys(_planned_nodes(module))), others=[REGISTERED])
-    y, run = make(module, Planner(), x)
+    y, run = make(module, Planner(), x, *settings)
     plans.add(key, Plan(guard, run))
     return y
 
@@ -118,9 +118,12 @@ def kind_of(value: Nest) -> Any:
             return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         except RuntimeError:  # it is sparse or nested
             return None
-    if isinstance(value, (tuple, list, dict)):
-        parts = tuple(map(kind_of, value.values() if isinstance(value, dict) else value))
-        return None if None in parts else (kind, parts, *(value if isinstance(value, dict) else ()))
+    if kind is tuple or isinstance(value, (list, tuple)):
+        parts = kind, *map(kind_of, value)
+        return parts if all(parts) else None
+    if isinstance(value, dict):
+        parts = kind, *map(kind_of, value.values())
+        return (parts, *value) if all(parts) else None
     return kind if isinstance(value, SCALARS) else None
 
 

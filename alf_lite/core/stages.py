@@ -72,6 +72,18 @@ def run_stages(stages: Sequence[Stage], x: Nest, call: Callable[[int, Any, Nest]
     return _look_up(values, output) if output else x
 
 
+def straight_run(stages: Sequence[Stage]) -> Run | None:
+    """A quicker ``run_stages``, if each stage has a ``run`` and takes the previous value."""
+    steps = [(stage.run, stage.target) for stage in stages if stage.run is not None and not stage.paths]
+
+    def run_all(module: object, x: Nest) -> Nest:
+        for run, target in steps:
+            x = run(target, x)
+        return x
+
+    return run_all if len(steps) == len(stages) else None
+
+
 def run_fused(kernel: Callable[[Tensor, list[Block]], Tensor], fused: Fused, x: Nest) -> Nest:
     """Run fused modules on a kernel."""
     if isinstance(x, Tensor):

@@ -156,7 +156,8 @@ def _groups(counts: list[int], padding: bool) -> Iterator[tuple[list[int], int]]
 
 def _as_index(indices: Any, n: int) -> Tensor:
     if not isinstance(indices, Tensor):
-        return torch.tensor(check_indices(indices, n), dtype=torch.int64, device="cpu")
+        is_plain = type(indices) is list and all(type(i) is int and 0 <= i < n for i in indices)
+        return torch.tensor(indices if is_plain else check_indices(indices, n), dtype=torch.int64, device="cpu")
     if indices.ndim != 1 or indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
         raise TypeError(f"indices must be integers along one axis, got {list(indices.shape)} of {indices.dtype}")
     index = indices.long()
@@ -173,7 +174,7 @@ def _call(
 ) -> Any:
     """Call some members. ``on(tensor)`` is ``index`` on that tensor's device."""
     on = on or _Uploads(index)
-    if method == "forward" and len(args) == 1 and not kwargs and is_eager():
+    if method == "forward" and len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
         result = in_place.call_members(ensemble, index.shape[0], on, args[0])
         if result is not NotImplemented:
             return result

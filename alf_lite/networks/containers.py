@@ -12,7 +12,7 @@ from alf_lite.core.graph import blank_member
 from alf_lite.core.layer import input_spec
 from alf_lite.core.plans import Planner
 from alf_lite.core.registry import can_skip
-from alf_lite.core.stages import Run, Stage, run_stages
+from alf_lite.core.stages import Run, Stage, run_stages, straight_run
 from alf_lite.core.values import make_parallel_input
 from alf_lite.kernels.linear import Block, chain
 from alf_lite.layers.wiring import Branches, Steps
@@ -90,7 +90,8 @@ class Pipeline(Container, Steps):
 
     def _prepare_stages(self, planner: Planner, stages: list[Stage], x: Nest) -> tuple[Nest, Run]:
         y, stages = planner.stages(self, stages, x, self._call_stateless, self._output)
-        return y, lambda net, x: run_stages(stages, x, net._call_stateless, net._output)
+        run = None if self._output else straight_run(stages)
+        return y, run or (lambda net, x: run_stages(stages, x, net._call_stateless, net._output))
 
     def _call_stateless(self, position: int, step: nn.Module, x: Nest) -> Nest:
         return self._run_child(step, x, ())[0]

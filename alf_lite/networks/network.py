@@ -92,7 +92,10 @@ class Network(Layer):
 
     def forward(self, x: Nest, state: Nest = None) -> tuple[Nest, Nest]:
         try:
-            result = run_planned(self, (x, state), type(self)._prepare_call)
+            if state is None:
+                result = run_planned(self, x, Network._prepare_call)
+            else:
+                result = run_planned(self, (x, state), Network._prepare_call_with_state)
             if result is NotImplemented:
                 x = self._validate(x)
                 result = self._step(x, self._validate_state(x, state))
@@ -105,17 +108,24 @@ class Network(Layer):
             _torch.reduce_gradients_from(self, hidden)
         return result
 
-    def _prepare_call(self, planner: Planner, inputs: tuple[Nest, Nest]) -> tuple[Nest, Run]:
-        """As ``_prepare``, from ``(x, state)`` as a user gives them to ``(y, state)``."""
-        x = self._validate(inputs[0])
-        state, share = self._validate_state(x, inputs[1]), sharing(inputs[0], x)
+    def _prepare_call(self, planner: Planner, given: Nest) -> tuple[Nest, Run]:
+        """As ``_prepare``, from an input as a user gives it to ``(y, state)``."""
+        x = self._validate(given)
+        state, share = self._validate_state(x, None), sharing(given, x)
         if not is_empty(state):
             result, step = self._prepare_step(planner, x, state)
-            if inputs[1] is None or is_empty(inputs[1]):
-                return result, lambda net, inputs: step(net, share(inputs[0]), net._validate_state(inputs[0], None))
-            return result, lambda net, inputs: step(net, share(inputs[0]), inputs[1])
-        y, run = self._prepare_shared(planner, inputs[0], x, share)
-        return (y, ()), lambda net, inputs: (run(net, inputs[0]), ())
+            return result, lambda net, given: step(net, share(given), net._validate_state(given, None))
+        y, run = self._prepare_shared(planner, given, x, share)
+        return (y, ()), lambda net, given: (run(net, given), ())
+
+    def _prepare_call_with_state(self, planner: Planner, inputs: tuple[Nest, Nest]) -> tuple[Nest, Run]:
+        """The same from ``(x, state)``."""
+        x = self._validate(inputs[0])
+        if is_empty(state := self._validate_state(x, inputs[1])) or is_empty(inputs[1]):
+            result, run = self._prepare_call(planner, inputs[0])
+            return result, lambda net, inputs: run(net, inputs[0])
+        (result, step), share = self._prepare_step(planner, x, state), sharing(inputs[0], x)
+        return result, lambda net, inputs: step(net, share(inputs[0]), inputs[1])
 
     def _prepare(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
         if type(self).forward is not Network.forward:

@@ -20,7 +20,7 @@ def pick(tensor: Tensor, index: Tensor) -> Tensor:
     Off the CPU an index may be negative, which saves the operators that would wrap it.
     """
     if not (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed():
-        return _rows(tensor, index)
+        return take_rows(tensor, index)
     tensor.is_used_in_part = True  # type: ignore[attr-defined]
     return _Pick.apply(tensor, index)
 
@@ -52,7 +52,8 @@ def clear_gradient(parameter: Tensor, set_to_none: bool) -> None:
         grad.zero_()
 
 
-def _rows(tensor: Tensor, index: Tensor) -> Tensor:
+def take_rows(tensor: Tensor, index: Tensor) -> Tensor:
+    """``pick`` where no gradient is needed."""
     return tensor.index_select(0, index) if tensor.is_cpu else tensor[index]
 
 
@@ -61,7 +62,7 @@ class _Pick(torch.autograd.Function):
     def forward(ctx: FunctionCtx, tensor: Tensor, index: Tensor) -> Tensor:
         ctx.save_for_backward(index)
         ctx.shape = tensor.shape  # type: ignore[attr-defined]
-        return _rows(tensor, index)
+        return take_rows(tensor, index)
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from alf_lite import call_members, layers, make_parallel, member, networks, polyak_update, register_kernel
+from alf_lite import call_members, layers, make_parallel, member, networks, polyak_update, register_kernel, route
 from alf_lite.core import axes
 from alf_lite.core.guards import MAX_PLANS
 from alf_lite.core.plans import Planner
@@ -90,10 +90,15 @@ def doubling(module, args, result):
 
 
 def result_of(scene, module):
+    def call(*args):
+        result = module(*args)
+        flags.extend(y.requires_grad for y in values(result))
+        return result
+
+    flags = []
     try:
         with scene.context():
-            found = observe(module, scene.args) if torch.is_grad_enabled() else outputs(module, scene.args)
-            return found, [y.requires_grad for y in outputs(module, scene.args)]
+            return observe(module, scene.args, call) if torch.is_grad_enabled() else outputs(call, scene.args), flags
     except (RuntimeError, NotImplementedError) as error:
         if "BFloat16" not in str(error):  # some of torch's operators lack it
             raise
@@ -167,7 +172,6 @@ def test_plans_keep_no_weights_alive(model):
     gc.disable()
     try:
         ensemble = make_parallel(MODELS[model], 3)
-        gc.collect()
         ensemble(torch.ones(2, 3, 4))
         call_members(ensemble, [1], torch.ones(2, 1, 4))
         gc.collect()
@@ -219,6 +223,28 @@ def test_shared_input_by_plan_has_the_gradient_of_all_members():
         x = torch.randn(4, 4), torch.randn(4, 2, requires_grad=True)
         totals = critics(x)[0].sum(), sum(member(critics, i)(x)[0].sum() for i in range(3))
         assert_close(*[torch.autograd.grad(total, x[1]) for total in totals])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *MODELS.values(),
+        lambda: nn.Linear(4, 2),
+        lambda: nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Sequential(nn.Linear(5, 4), nn.Tanh()), nn.Linear(4, 1)),
+        lambda: networks.Sequential(nn.Sequential(nn.Flatten(), nn.Linear(4, 5)), layers.FC(5, 1), layers.Reshape(())),
+        lambda: layers.Sequential(layers.FC(4, 4), lambda x: x.flip(1), layers.FC(4, 2)),
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.Softmin(1), nn.Linear(4, 2)),
+        lambda: networks.ActorDistributionNetwork(OBSERVATION, ACTION, fc_layer_params=(5,)),
+        lambda: networks.ActorDistributionNetwork(OBSERVATION, ACTION, state_dependent_std=True),
+    ],
+)
+@torch.no_grad()
+def test_weights_that_are_read_in_place_are_the_chosen_members(build):
+    ensemble, x, order, index = make_parallel(build, 3), torch.randn(4, 3, 4), [2, 0, 1], torch.tensor([2, 0, 2, 1])
+    whole = values(ensemble(x))
+    for _ in range(2):  # as many members as there are, so that no shape would show a mistake
+        assert_close(values(call_members(ensemble, order, x[:, order])), [y[:, order] for y in whole])
+        assert_close(values(route(ensemble, index, x[range(4), index])), [y[range(4), index] for y in whole])
 
 
 def test_polyak_update_follows_replaced_tensors():

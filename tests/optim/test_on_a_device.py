@@ -23,6 +23,7 @@ from alf_lite import (
     optim,
     polyak_update,
     reset_members,
+    route,
 )
 from alf_lite.optim.resting import pick
 
@@ -118,6 +119,28 @@ def test_the_redq_update_takes_no_more_operators_than_by_hand(lr, reset, chosen)
     ours, by_hand = (count(functools.partial(each.update, chosen)) for each in (agent, RedqByHand()))
     assert len(ours.operators) <= len(by_hand.operators), (ours.operators, by_hand.operators)
     assert (ours.uploads <= isinstance(chosen, list), ours.waits) == (True, 0)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = nn.Linear(3, 3), nn.BatchNorm1d(3)
+
+    def forward(self, x, y):
+        return self.norm(self.body(x)) * y, y
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    ("build", "inputs"), [(lambda: nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2)), 1), (Scaled, 2)]
+)
+def test_routing_uploads_its_indices_once(build, inputs, grad):
+    ensemble, index = make_parallel(build, N).to("meta"), [0] * 2000 + [3, 3, 7, 7, 7]  # too uneven for one call
+    rows, both = ([torch.empty(*shape, 3, device="meta")] * inputs for shape in [(len(index),), (5, 2)])
+    for call in [lambda: route(ensemble, index, *rows), lambda: call_members(ensemble, [7, 2], *both)] * 2:
+        with torch.set_grad_enabled(grad):
+            counter = count(call)
+        assert (counter.uploads, counter.waits) == (1, 0)
 
 
 def with_gradients(lr, n=N, **settings):
