@@ -73,6 +73,7 @@ _STEPS = [find(f"_C._functorch.{name}") for name in _FUNCTORCH.split()]
 _enter, _leave, _level, add_batch_dim, remove_batch_dim, unwrap_batched, get_unwrapped = _STEPS[:7]
 _top_transform, pop_transform, push_transform = _STEPS[7:]
 _is_batched, _vmap_of = find("_C._functorch.is_batchedtensor"), find("_C._functorch.CVmapInterpreterPtr")
+is_wrapped = find("_C._functorch.is_functorch_wrapped_tensor") or (lambda tensor: False)
 _VMAP = find("_C._functorch.TransformType.Vmap")
 is_batched: Callable[[torch.Tensor], bool] = _is_batched or (lambda tensor: False)
 # The same steps in the form that torch.compile can trace.
@@ -93,7 +94,8 @@ redispatch = find("overrides.redispatch_function")  # public, but new in torch 2
 # Turns one Python tensor into another. torch.utils.swap_tensors refuses those that have weak references.
 swap_tensors, _is_forward_grad_enabled = find("_C._swap_tensor_impl"), find("_C._is_fwd_grad_enabled")
 CAN_FUSE_CALLS = bool(swap_tensors and _is_forward_grad_enabled)
-HAS_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
+HASis_wrapped = find("_C._functorch.is_functorch_wrapped_tensor") or (lambda tensor: False)
+_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
 
 
 def enter_vmap(n: int) -> int:
@@ -151,6 +153,11 @@ def is_autocast(operator: str, device: str) -> bool:
 def forget_parametrised_values() -> None:
     """Empty the cache of ``parametrize.cached``, which cannot tell a module from its views."""
     getattr(torch.nn.utils.parametrize, "_cache", {}).clear()
+
+
+def pass_for_parameter(tensor: torch.Tensor) -> None:
+    """Make ``isinstance(tensor, nn.Parameter)`` true, as torch does for the parameters of tensor subclasses."""
+    tensor._is_param = True  # type: ignore[attr-defined]
 
 
 def redirect_calls(module: torch.nn.Module, function: Callable[..., Any]) -> None:

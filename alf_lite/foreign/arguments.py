@@ -17,7 +17,7 @@ from alf_lite.errors import InputError
 from alf_lite.foreign.journal import storage_of, storages_of, unwrapped
 from alf_lite.foreign.mutations import Outcome
 from alf_lite.foreign.objects import ATOMS, Copier, Differing, Snapshot, contents, fill, is_array, walk
-from alf_lite.foreign.operators import Unbatchable
+from alf_lite.foreign.operators import Refusal, Unbatchable
 from alf_lite.foreign.views import Views
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -86,7 +86,7 @@ class Arguments:
             if len(value) != n:
                 raise InputError(f"expected a list with an entry for each of {n} members, got {len(value)} entries")
             own = self.views.own(value, True)
-            if isinstance(own, Differing):
+            if type(own) is Differing:
                 raise Unbatchable("it takes a value that differs between the members")
             self.lists.append((value, own, Snapshot(own)))
             return own
@@ -120,9 +120,12 @@ def ensembles_in(inputs: Inputs, n: int) -> list[nn.Module]:
 
 def deliver(outcome: Outcome, given: Sequence[Arguments], results: Sequence[Any]) -> Any:
     """The members' results as one. What they stored in arguments reaches the caller."""
-    first, journal = given[0], outcome.journal
+    first, journal, writes = given[0], outcome.journal, WRITES.get()
 
     def tensor(*parts: Tensor) -> Tensor:
+        for position, (source, _, has_members) in enumerate(first.tensors if writes is Writes.ALL else ()):
+            if has_members and all(part is own.tensors[position][1] for part, own in zip(parts, given, strict=True)):
+                return source
         y = outcome.stacked(*parts)
         return y.transpose(0, 1) if first.axis and y.ndim > len(first.shape) else y
 
@@ -135,7 +138,13 @@ def deliver(outcome: Outcome, given: Sequence[Arguments], results: Sequence[Any]
             if outcome.is_batched and any(map(_is_mapped, reachable(whole))):
                 raise Unbatchable(f"it returns a {type(value).__name__} that cannot be stacked")
             return whole
-        if isinstance(value, ATOMS) and all(v is value or (isinstance(v, SCALARS) and v == value) for v in values):
+        if isinstance(value, torch.optim.Optimizer):
+            raise Refusal("the members cannot make optimisers; use optim.PerMember(ensemble, lambda member: ...)")
+        if (
+            isinstance(value, ATOMS)
+            and not getattr(value, "__closure__", None)
+            and all(v is value or (isinstance(v, SCALARS) and v == value) for v in values)
+        ):
             return value
         each = outcome.each(*values)
         is_one = not is_array(value) and all(v is each[0] for v in each)
@@ -151,7 +160,7 @@ def deliver(outcome: Outcome, given: Sequence[Arguments], results: Sequence[Any]
 
     if journal.unread:
         journal.note_reading([outcome.current(part) for part in walk(list(results)) if isinstance(part, Tensor)])
-    result, writes = convert(*results), WRITES.get()
+    result = convert(*results)
     if writes is not Writes.NONE and (journal.targets or first.containers or first.lists):
         is_meant = (True, False) if writes is Writes.ALL else (True,)
         for copies in zip(*[own.tensors for own in given], strict=True):

@@ -35,7 +35,7 @@ from alf_lite.foreign import loop, vmap
 from alf_lite.foreign.arguments import Call, Inputs
 from alf_lite.foreign.fusion import Escaped
 from alf_lite.foreign.journal import storage_of
-from alf_lite.foreign.mentions import is_function_class, mentions, mentions_of_class
+from alf_lite.foreign.mentions import is_function_class, mentions, mentions_of_class, names_in_method
 from alf_lite.foreign.mutations import Outcome
 from alf_lite.foreign.objects import Snapshot, fill
 from alf_lite.foreign.operators import Refusal, Unbatchable, escape
@@ -45,22 +45,25 @@ from alf_lite.kernels.context import is_recording
 _MAY_LOOP = (nn.LSTM, nn.GRU, nn.Embedding, nn.RReLU)
 
 
+_SEEDERS = {"manual_seed", "set_rng_state"}
+
+
 class LoopWarning(UserWarning):
     """A module could not be batched, so its members run one after another."""
 
 
-def run(call: Call) -> Any:
+def run(call: Call, method: str = "forward") -> Any:
     """Run a call under vmap if that is right, and otherwise in the loop."""
     module = call.roots[0]
     if is_recording():  # vmap does not survive export
         return loop.run(call)
-    reason = reason_to_loop(module)
+    reason = reason_to_loop(module, method)
     if reason is None:
         try:
             result = vmap.run(call, _prepare)
         except Escaped:
             record_of(module).runs.fuses = False
-            return run(call)
+            return run(call, method)
         except Exception as error:
             reason = _explain(error)
         else:
@@ -69,11 +72,13 @@ def run(call: Call) -> Any:
     return _loop(call, reason)
 
 
-def reason_to_loop(node: nn.Module) -> str | None:
+def reason_to_loop(node: nn.Module, method: str = "forward") -> str | None:
     """What rules out vmap for a node before anything has run."""
     hooks = record_of(node).hooks
     if not _torch.HAS_VMAP:
         return "this version of torch has no vmap that can be used"
+    if not _SEEDERS.isdisjoint(names_in_method(member_type(node), method)):
+        return "it seeds a random generator"
     if "forward" in hooks:
         return "its forward was replaced"
     # torch's own hooks only compute a weight. A user's may keep what it sees, which must be a real tensor.
@@ -186,7 +191,9 @@ def _outside(views: Views, node: nn.Module, function: Callable[..., Any], args: 
         return result
 
     with mode.aside():
-        Outcome(mode.n, [views], mode, mode.stacked, mode.current).write_back(family)
+        outcome = Outcome(mode.n, [views], mode, mode.stacked, mode.current)
+        outcome.write_back(family)
+        outcome.finish()
         for table in [table for each in family for table in (vars(each), each._buffers)]:
             mode.steps.append(functools.partial(fill, table, dict(table)))
         result = escape(call, *map_tensors(mode.current, (args, kwargs)))

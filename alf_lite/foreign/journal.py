@@ -16,6 +16,8 @@ from alf_lite.core.values import tensors_in
 LISTENER: contextvars.ContextVar[set[object] | None] = contextvars.ContextVar("listener", default=None)
 """A set to which journals add each storage that is written. ``call_members`` learns from it what to keep."""
 
+_FIELDS: Any = Tensor
+FREEZERS, IS_LEAF = (_FIELDS.requires_grad.__set__, Tensor.requires_grad_), _FIELDS.is_leaf.__get__
 _OPERATORS = "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift setitem"
 IN_PLACE = {f"__{name}__" for name in _OPERATORS.split()}
 _NO_WRITES = {"requires_grad_", "detach_", "share_memory_"}
@@ -36,6 +38,8 @@ class Journal(TorchFunctionMode):
         self.arguments: dict[object, bool | None] = {}
         """The storage of each copy of an argument: None until it is written, and then whether the caller is meant."""
         self.unread: set[object] = set()
+        self.frozen: dict[int, Tensor] = {}
+        """A detached stand-in for each weight that the code has frozen, but that is no leaf. By the weight's id."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -50,7 +54,7 @@ class Journal(TorchFunctionMode):
         for target in written:
             storage = storage_of(target)
             self.targets.append(id(storage))
-            if self.arguments.get(storage, False) is None:
+            if storage is not None and self.arguments.get(storage, False) is None:
                 self._note_argument(func, target, storage)
             elif self.is_watched(storage):
                 if func is Tensor.__setitem__ and _is_basic(args[1]):  # a replay buffer is not saved whole
@@ -89,6 +93,14 @@ class Journal(TorchFunctionMode):
         setattr(tensor, name, value)
         if name == "data":
             self.mark(storage_of(tensor))
+
+    def freeze(self, weight: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """``requires_grad_`` for a weight that is a slice of the ensemble's."""
+        if args[0] if args else kwargs.get("requires_grad", True):
+            self.frozen.pop(id(weight), None)
+        else:
+            self.frozen[id(weight)] = weight.detach()
+        return weight
 
     def undo(self, kept: int = 0) -> None:
         """Take back all but the first ``kept`` steps."""
@@ -135,8 +147,10 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def storage_of(tensor: Tensor) -> Any:
     """What a tensor has in common with its views. None if it has no storage."""
+    while _torch.is_wrapped(tensor):
+        tensor = _torch.get_unwrapped(tensor)
     try:
-        return unwrapped(tensor).untyped_storage()
+        return tensor.untyped_storage()
     except RuntimeError:
         return None
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from alf_lite import _torch
 from alf_lite.core.graph import clone
 from alf_lite.core.record import check_stacked, shape_of
-from alf_lite.core.values import join
+from alf_lite.core.values import join, map_tensors
 from alf_lite.foreign.arguments import Arguments, Call, deliver
-from alf_lite.foreign.journal import Journal, storage_of
+from alf_lite.foreign.journal import FREEZERS, IS_LEAF, Journal, storage_of
 from alf_lite.foreign.mutations import Outcome
 from alf_lite.foreign.saving import check_not_saving
 from alf_lite.foreign.views import Views
@@ -82,6 +82,15 @@ class _Member(Journal):
             return self._gradient(*self.places[id(args[0])], *args[1:])
         elif func is Tensor.untyped_storage:
             check_not_saving()
+        elif args and id(args[0]) in self.places and args[0].grad_fn and isinstance(args[0], nn.Parameter):
+            if func in FREEZERS:
+                return self.freeze(args[0], args[1:], kwargs or {})
+            if func is Tensor.__deepcopy__:
+                return nn.Parameter(args[0].detach().clone())
+            if func == IS_LEAF:
+                return True
+        if self.frozen:
+            args, kwargs = map_tensors(lambda x: self.frozen.get(id(x), x), (args, kwargs))
         return super().__torch_function__(func, types, args, kwargs)
 
     def _save_gradients(self) -> None:
@@ -131,7 +140,7 @@ def _keep_tensors(node: nn.Module, rows: dict[Tensor, Sequence[Tensor]], histori
                     raise ValueError(f"the members cannot change the shape, dtype or device of {name!r}")
                 journal.save(tensor.data[i])  # the member assigned to its .data
                 tensor.data[i] = part.detach()
-        flags = {part.requires_grad for part in parts}
+        flags = {part.requires_grad and id(part) not in journal.frozen for part in parts}
         if name in node._buffers:
             if parts and [part.grad_fn for part in parts] != histories[tensor]:  # a gradient flows through it
                 journal.assign(node._buffers, name, torch.stack(list(parts)))

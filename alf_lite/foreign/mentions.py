@@ -1,6 +1,7 @@
 """Finds the global objects that some code names, without running it."""
 
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Iterator
@@ -24,6 +25,33 @@ def mentions(code: Any) -> tuple[Any, ...]:
 
 
 mentions_of_class = functools.lru_cache(1024)(mentions)
+
+
+@functools.lru_cache(4096)
+def names_in_method(cls: type, method: str) -> set[str]:
+    """``names_in`` for a method, which may call the class's other methods."""
+    function = inspect.unwrap(getattr(cls, method, None))  # type: ignore[arg-type]
+    is_users = isinstance(function, types.FunctionType) and _is_users(function)
+    return names_in(function.__code__, function.__globals__, cls) if is_users else set()
+
+
+def names_in(code: types.CodeType, scope: dict[str, Any], cls: type = object) -> set[str]:
+    """The names that some code uses, with those of the users' functions that it names."""
+    names: set[str] = set()
+    level = [(code, scope)]
+    for _ in range(_DEPTH):
+        new = [(name, scope) for code, scope in level for name in _names(code) - names]
+        names.update(name for name, _ in new)
+        named = [found for name, scope in new for found in (scope.get(name), inspect.getattr_static(cls, name, None))]
+        functions = [inspect.unwrap(found) for found in named if type(found) is types.FunctionType]
+        level = [(f.__code__, f.__globals__) for f in functions if hasattr(f, "__code__") and _is_users(f)]
+    return names
+
+
+def is_users_module(name: str) -> bool:
+    """Whether the module of this name is none of Python's, torch's, NumPy's or ours."""
+    home = name.split(".")[0]
+    return home not in ("torch", "alf_lite", "numpy") and home not in sys.stdlib_module_names
 
 
 def is_function_class(value: Any) -> bool:
@@ -54,5 +82,4 @@ def _names(code: types.CodeType) -> set[str]:
 
 
 def _is_users(definition: Any) -> bool:
-    home = (definition.__module__ or "").split(".")[0]
-    return home not in ("torch", "alf_lite", "numpy") and home not in sys.stdlib_module_names
+    return is_users_module(definition.__module__ or "")

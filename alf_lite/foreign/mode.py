@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from alf_lite import _torch
 from alf_lite.core.graph import clone
 from alf_lite.core.values import map_tensors, tensors_in
 from alf_lite.foreign import autocast
 from alf_lite.foreign.fusion import FUSABLE, Fusion
-from alf_lite.foreign.journal import LISTENER, Journal, may_write, storage_of, targets, unwrapped
+from alf_lite.foreign.journal import FREEZERS, IS_LEAF, LISTENER, Journal, may_write, storage_of, targets, unwrapped
 from alf_lite.foreign.operators import RULES, Unbatchable, escape
 from alf_lite.foreign.saving import check_not_saving
 from alf_lite.foreign.views import Views
@@ -38,6 +38,7 @@ class AsIfPlain(Journal):
         self.views, self.n, self.level = views, n, level
         self.fusion, self.fusable = Fusion(n, level), FUSABLE if fuses else {}
         self.fresh: set[object] = set()
+        self.generators: list[object] = []
         self.promoted: dict[object, Tensor] = {}
         self.stands_aside = self.has_mended = self.keeps_sharing = False
         self.saving_hooks = _torch.saved_tensor_hooks()
@@ -51,13 +52,13 @@ class AsIfPlain(Journal):
         try:
             if _torch.saved_tensor_hooks() != self.saving_hooks:
                 raise Unbatchable("it uses activation checkpointing")
-            if func in self.fusable and not (self.unread or self.promoted) and "out" not in kwargs:
+            if func in self.fusable and not (self.unread or self.promoted or self.frozen) and "out" not in kwargs:
                 y = self.fusion.put_off(func, args, kwargs)
                 if y is not None:
                     return y
             if self.fusion.steps:
                 self.fusion.flush()
-            if self.promoted:
+            if self.promoted or (self.frozen and func not in FREEZERS):
                 args, kwargs = map_tensors(self.current, (args, kwargs))
             if _torch.is_any_autocast_enabled():
                 args, kwargs = autocast.cast_arguments(func, args, kwargs)
@@ -93,7 +94,7 @@ class AsIfPlain(Journal):
         """``x``, or what has taken its place if it was promoted."""
         whole = self.promoted.get(storage_of(x)) if self.promoted and not _torch.is_batched(x) else None
         if whole is None:
-            return x
+            return self.frozen.get(id(x), x)
         if whole.dtype != x.dtype:
             raise Unbatchable("it writes into a tensor that it also reads as another dtype")
         view = whole.as_strided((self.n, *x.shape), (whole.shape[1], *x.stride()), x.storage_offset())
@@ -177,7 +178,7 @@ def _describe(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 def _ask_real_tensor(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """vmap's own tensors never require a gradient."""
-    return func(unwrapped(args[0]))
+    return (func == IS_LEAF and isinstance(args[0], nn.Parameter)) or func(unwrapped(args[0]))
 
 
 def _get_data(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -195,9 +196,12 @@ def _set_data(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _set_requires_grad(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    weight = mode.live(args[0], "requires_grad")
+    if not weight.is_leaf:  # as under call_members
+        return mode.freeze(args[0], args[1:], kwargs)
     flag = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-    escape(functools.partial(mode.set_field, mode.live(args[0], "requires_grad"), "requires_grad", flag), (), {})
-    return args[0] if func is Tensor.requires_grad_ else None
+    escape(functools.partial(mode.set_field, weight, "requires_grad", flag), (), {})
+    return args[0]
 
 
 def _channels_last(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -227,7 +231,22 @@ def _get_storage(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) 
     return func(*args, **kwargs)
 
 
+def _draw(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Members that each make and seed a generator draw the same numbers. Under vmap they would not."""
+    if not any(kwargs["generator"] is known for known in (*mode.generators, *mode.views.generators.values())):
+        raise Unbatchable("it makes a random generator")
+    return _write(mode, func, args, kwargs)
+
+
+def _share_memory(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An array would not follow a tensor that is promoted later."""
+    mode.fresh.discard(storage_of(args[0]))
+    return func(*args, **kwargs)
+
+
 def _by_keyword(kwargs: dict[str, Any]) -> Handler | None:
+    if kwargs.get("generator") is not None:
+        return _draw
     if kwargs.get("inplace") or kwargs.get("out") is not None:
         return _write
     return _channels_last if kwargs.get("memory_format") in _CHANNELS_LAST else None
@@ -257,12 +276,13 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(_getters("requires_grad grad_fn is_leaf"), _ask_real_tensor),
     **dict.fromkeys(_methods("__bool__ __int__ __float__ __index__ __complex__ item tolist is_nonzero"), _read),
     **dict.fromkeys(_methods("equal allclose"), _compare),
-    **dict.fromkeys([_FIELDS.requires_grad.__set__, Tensor.requires_grad_], _set_requires_grad),
+    **dict.fromkeys(FREEZERS, _set_requires_grad),
     **dict.fromkeys([_FIELDS.grad.__get__, _FIELDS.grad.__set__, torch.autograd.grad], _needs_autograd),
     **dict.fromkeys(_methods("backward register_hook retain_grad detach_"), _needs_autograd),
     torch.autograd.backward: _needs_autograd,
     _FIELDS.data.__get__: _get_data,
     _FIELDS.data.__set__: _set_data,
+    **dict.fromkeys([Tensor.numpy, Tensor.__array__], _share_memory),
     Tensor.untyped_storage: _get_storage,
     # Asked only to choose nn.TransformerEncoder's fused path, which no function mode lets it take.
     _torch.is_left_aligned: lambda mode, func, args, kwargs: False,

@@ -1,6 +1,8 @@
 """Carries what the members wrote into their views, and what they return, back to the ensemble's world."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,6 +39,7 @@ class Outcome:
         self.n, self.views, self.journal, self.stacked, self.current = n, views, journal, stacked, current
         self.is_batched = views[0].index is None
         self.copiers: list[Copier] = []
+        self.adoptions: list[tuple[Part, list[str]]] = []
 
     def each(self, *values: Any) -> list[Any]:
         """Each member's own value, in which views have given way to the ensemble's nodes and tensors."""
@@ -57,13 +60,26 @@ class Outcome:
 
     def write_back(self, nodes: Sequence[nn.Module] | None = None) -> bool:
         """Store in these nodes, or in all, what the members changed. Returns whether there was anything."""
-        written, found = self.journal.written, False
-        for key in self.views[0].parts if nodes is None else map(id, nodes):
-            parts = [views.parts[key] for views in self.views]
-            for name in dict.fromkeys([name for part in parts for name in part.changes(written)]):
-                parts[0].is_stale = found = True
+        written, found, first = self.journal.written, False, self.views[0]
+        if nodes is None and self.is_batched:
+            groups = [[part] for part in first.changed_parts()]
+        else:
+            groups = [
+                [views.parts[key] for views in self.views] for key in (first.parts if nodes is None else map(id, nodes))
+            ]
+        for parts in groups:
+            names = list(dict.fromkeys([name for part in parts for name in part.changes(written)]))
+            for name in names:
                 self._store(parts, name)
+            if names and self.is_batched:
+                self.adoptions.append((parts[0], names))
+            found = found or bool(names)
         return found
+
+    def finish(self) -> None:
+        """Make the views ready for further use. Until now they had to stay as the members left them."""
+        for part, names in self.adoptions:
+            self.views[0].adopt(part, names)
 
     def _store(self, parts: list[Part], name: str) -> None:
         node, views = parts[0].node(), [part.view for part in parts]
@@ -96,13 +112,13 @@ class Outcome:
             if isinstance(value, nn.Module) and id(value) in originals:
                 return originals[id(value)]
             if isinstance(value, Differing):
-                return value.values[i]
+                return value.by_member[i]
             if self.is_batched and isinstance(value, Tensor) and self._is_own(value):
                 if id(value) not in rows:
                     rows[id(value)] = self.stacked(value).unbind(0)
                 return rows[id(value)][i]
-            if self.is_batched and isinstance(value, nn.Module) and any(map(self._is_own, value.buffers())):
-                raise Unbatchable("it builds a module")
+            if self.is_batched and _may_hide_tensors(value) and id(value) not in self.views[0].copier.sources:
+                raise Unbatchable(f"it makes a {type(value).__name__}")
             return value
 
         return leaf
@@ -118,6 +134,12 @@ def store(node: nn.Module, name: str, value: Any, is_buffer: bool, journal: Jour
     if name in other:
         assign(other, name)
     assign(table, name, *([] if value is ABSENT else [value]))
+
+
+def _may_hide_tensors(value: Any) -> bool:
+    if isinstance(value, nn.Module):
+        return any(map(_torch.is_batched, (*value.parameters(), *value.buffers())))
+    return isinstance(value, (GeneratorType, AbstractContextManager)) or bool(getattr(value, "__closure__", None))
 
 
 def _added_hooks(part: Part) -> tuple[tuple[str, int, Any], ...]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
+import traceback
 import types
 import weakref
 from collections import deque
@@ -26,19 +27,27 @@ _FROZEN = (tuple, types.MethodType, functools.partial)
 class Differing:
     """Under vmap, stands for a value that differs between the members. Any use of it calls for the loop."""
 
-    __slots__ = ("values",)
+    __slots__ = ("by_member",)
+    by_member: tuple[Any, ...]
 
     def __init__(self, values: tuple[Any, ...]) -> None:
-        self.values = values
+        object.__setattr__(self, "by_member", values)
 
-    def _refuse(self, *args: Any) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unbatchable("it reads a value that differs between the members")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """``isinstance`` reads this, and only the library's own code may get an answer."""
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        return Differing if next(name for name in callers if name != "abc").startswith("alf_lite.") else self._refuse()
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
         self._refuse()
 
+    __repr__ = __array__ = __setattr__ = _refuse
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = __float__ = __index__ = __call__ = _refuse
     __lt__ = __gt__ = __le__ = __ge__ = __mul__ = __rmul__ = __add__ = __radd__ = __iter__ = __getitem__ = _refuse
 
@@ -46,6 +55,13 @@ class Differing:
 def is_array(value: object) -> bool:
     """Whether ``value`` is a NumPy array. This does not import NumPy."""
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def has_hidden_state(value: object) -> bool:
+    """Whether ``value`` may change in a way that cannot be seen, as ``itertools.count()`` does."""
+    return isinstance(value, bytearray) or (
+        type(value).__module__ in ("itertools", "builtins") and isinstance(value, Iterator)
+    )
 
 
 def contents(value: Any) -> dict[Any, Any] | None:
@@ -119,7 +135,7 @@ class Copier:
         if old is None or any(table is None or table.keys() != old.keys() for table in tables):
             return self._keep(values, self.convert(*values))
         is_frozen = isinstance(first, _FROZEN) or is_tensor_dict(first)
-        result = first if is_frozen else self._keep(values, _shallow_copy(first))
+        result = first if is_frozen else self._keep(values, shallow_copy(first))
         new = {key: self(*[table[key] for table in tables if table]) for key in old}
         if is_tensor_dict(first):
             size = self.convert(*map(batch_of, values)).shape if first.batch_size else first.batch_size
@@ -143,11 +159,12 @@ class Snapshot:
         self.parts = list(walk(value))
         self.tensors = [part for part in self.parts if isinstance(part, Tensor)]
         self.arrays = [(part, part.tobytes()) for part in self.parts if is_array(part)]
+        self.is_certain = not any(map(has_hidden_state, self.parts))
         self.guard = Guard([_Contents.of(p) for p in self.parts if not isinstance(p, _FROZEN) and _opens(p)])
 
     def holds(self) -> bool:
         """Whether nothing has changed."""
-        return self.guard.holds() and all(array.tobytes() == data for array, data in self.arrays)
+        return self.is_certain and self.guard.holds() and all(array.tobytes() == old for array, old in self.arrays)
 
 
 class _Contents:
@@ -177,7 +194,8 @@ def _opens(value: Any) -> bool:
     return contents(value) is not None
 
 
-def _shallow_copy(value: Any) -> Any:
+def shallow_copy(value: Any) -> Any:
+    """``copy.copy``, where that is allowed."""
     with contextlib.suppress(TypeError, RuntimeError):  # it forbids copies, so it stays one object
         return copy.copy(value)
     return value

@@ -21,7 +21,7 @@ def states(others: Iterable[object]) -> list[object]:
 def _state(generator: Any) -> object:
     # Each keeps its state inside the object. Asking for it would take a third of the time of a small call.
     bits = getattr(generator, "_bit_generator", None)
-    return _memory(generator), _memory(bits), getattr(generator, "gauss_next", None)
+    return _memory(generator), bits and _memory(bits), getattr(generator, "gauss_next", None)
 
 
 def _memory(value: object) -> bytes:

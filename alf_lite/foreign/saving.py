@@ -8,8 +8,8 @@ from types import FrameType
 
 from alf_lite.foreign.operators import Refusal
 
-_SAVERS = {"save", "save_file", "save_model", "savez", "savez_compressed", "dump"}
-_LIBRARIES = {"torch", "numpy", "safetensors", "joblib"}
+SAVERS = {"save", "save_file", "save_model", "savez", "savez_compressed", "dump"}
+_LIBRARIES = {"torch", "numpy", "safetensors", "joblib", "json"}
 _ADVICE = (
     "the members cannot save themselves, as each would overwrite the last. Save the ensemble with "
     "torch.save(ensemble.state_dict(), path), or one member with member(ensemble, i)"
@@ -39,6 +39,9 @@ def check_not_saving() -> None:
 
 
 def _on_call(frame: FrameType, event: str, argument: object) -> None:
-    is_saver = event == "call" and frame.f_code.co_name in _SAVERS
-    if is_saver and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
+    if event == "call":
+        saves = frame.f_code.co_name in SAVERS and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES
+    else:  # pickle.dump gets a file that is open already
+        saves = event == "c_call" and argument is open and not SAVERS.isdisjoint(frame.f_code.co_names)
+    if saves:
         raise Refusal(_ADVICE)

@@ -3,6 +3,7 @@
 Each function gets an ensemble with one member axis, which has the attributes of the stock module.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite.core.guards import Guard, guard_of
 from alf_lite.core.plans import Planner, run_planned
-from alf_lite.core.record import WRITES, Writes, member_type, shape_of
+from alf_lite.core.record import WRITES, Writes, has_global_hooks, member_type, shape_of
 from alf_lite.core.registry import FUSERS, KERNELS, PAIRS, STOCK_TYPES, fuse_activation, fuse_dropout, fuse_norm
 from alf_lite.core.stages import Run, run_stages, stages_of
 from alf_lite.core.values import check_members, map_tensors
@@ -211,11 +213,21 @@ def _by_channel(function: Any, x: Tensor) -> Any:
     return map_tensors(lambda y: y.unflatten(1, x.shape[1:3]), function(x.flatten(1, 2)))
 
 
-def _view_sequential(m: Any, input: Any) -> Any:
-    steps = list(m._modules.values())
-    with _torch.without_function_modes():  # reading the weights' shapes is no business of the mode
-        stages = stages_of(steps, kernel=chain if any(map(shape_of, steps)) else fused)
-    return run_stages(stages, input, _call_step)
+class _ViewSequential:
+    """Runs the view of an ``nn.Sequential`` by its stages, which it keeps while its steps stay as they are."""
+
+    def __init__(self, view: nn.Module) -> None:
+        self.view = view
+        self.guard: Guard | None = None
+
+    def __call__(self, input: Any) -> Any:
+        with _torch.without_function_modes():  # reading the weights' shapes is no business of the mode
+            if self.guard is None or not self.guard.holds() or has_global_hooks():
+                steps: list[Any] = list(self.view._modules.values())
+                nodes = [node for step in steps for node in step.modules()]
+                self.guard = None if has_global_hooks() else guard_of(nodes, False, [self.view._modules.values()])
+                self.stages = stages_of(steps, kernel=chain if any(map(shape_of, steps)) else fused)
+        return run_stages(self.stages, input, _call_step)
 
 
 def _view_encoder(
@@ -233,8 +245,11 @@ def _view_encoder(
     return torch.where(padded.unsqueeze(-1), zeros if m.norm is None else m.norm(zeros), y)
 
 
-VIEW_FORWARDS: dict[type, Any] = {nn.Sequential: _view_sequential, nn.TransformerEncoder: _view_encoder}
-"""What the view of a stock module runs in place of its ``forward``."""
+VIEW_FORWARDS: dict[type, Any] = {
+    nn.Sequential: _ViewSequential,
+    nn.TransformerEncoder: lambda view: partial(_view_encoder, view),
+}
+"""Given the view of a stock module, makes what that runs in place of its ``forward``."""
 
 
 def _fuse_linear(m: Any, blocks: list[Block]) -> bool:

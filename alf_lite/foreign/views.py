@@ -4,6 +4,7 @@ import enum
 import functools
 import itertools
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alf_lite import _torch
 from alf_lite.core.comparison import BOOKKEEPING, is_generator, same
 from alf_lite.core.graph import (
     ABSENT,
@@ -26,7 +28,7 @@ from alf_lite.core.guards import Guard, facts_of, guard_of
 from alf_lite.core.record import CALL_HOOKS, is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import is_known
 from alf_lite.foreign.journal import storages_of
-from alf_lite.foreign.objects import ATOMS, Copier, Differing, Snapshot, is_array, walk
+from alf_lite.foreign.objects import ATOMS, Copier, Differing, Snapshot, has_hidden_state, is_array, shallow_copy, walk
 from alf_lite.foreign.operators import Refusal, Unbatchable
 from alf_lite.foreign.torch_nn import VIEW_FORWARDS
 
@@ -35,6 +37,8 @@ NOT_STATE = {*vars(nn.Module()), *BOOKKEEPING, "ensemble_shape", "forward", "fla
 _MANY_PARTS, _MANY_BYTES = 1000, 1 << 16
 # Stacking more tensors of attributes than this, at every call, would be slower than the loop.
 _MAX_STACKED = 256
+# A stand-in cannot notice `is`.
+_COMPARED_BY_IDENTITY = (bool, enum.Enum, type, types.FunctionType, types.BuiltinFunctionType)
 
 
 class Part:
@@ -46,7 +50,7 @@ class Part:
         self.helpers: dict[str, tuple[Any, Snapshot]] = {}
         """The view's copy of each attribute that holds state."""
         self.originals: list[Snapshot] = []
-        self.source, self.is_stale = guard_of([node]), False
+        self.source, self.is_stale, self.is_restless = guard_of([node]), False, False
 
     def settle(self) -> None:
         """Take what the view holds now as unchanged."""
@@ -105,9 +109,7 @@ class Views:
 
     def refresh(self, nodes: Sequence[nn.Module] | None = None) -> bool:
         """Bring the views of these nodes, or of all, up to date. False if that cannot be done."""
-        if nodes is None and self.is_simple and self.source.holds():
-            return True
-        parts = list(self.parts.values()) if nodes is None else [self.parts[id(node)] for node in nodes]
+        parts = self._suspects(self.source) if nodes is None else [self.parts[id(node)] for node in nodes]
         stale = [part for part in parts if not part.is_current()]
         if not stale:
             return True
@@ -122,12 +124,34 @@ class Views:
         self.tensors = {key: entry for key, entry in self.tensors.items() if key in live}
         return True
 
-    def may_have_changed(self) -> bool:
-        """A quick look before ``Part.changes``."""
-        if self.is_simple and self.guard.holds():
-            return False
-        self.is_simple = False
-        return True
+    def changed_parts(self) -> list[Part]:
+        """The parts that the code may have changed."""
+        return self._suspects(self.guard)
+
+    def adopt(self, part: Part, names: list[str]) -> None:
+        """Follow a node to which what its view changed has been written back."""
+        node, view = part.node(), part.view
+        if not all(isinstance(view._buffers.get(name), Tensor) and name in part.before for name in names):
+            part.is_stale = True
+            names = []
+        for name in names:  # a normaliser does this at every call, so its view is not made again
+            self.tensors = {key: e for key, e in self.tensors.items() if e[2] is not part.before[name]}
+            view._buffers[name] = self._tensor(node._buffers[name])
+        if names:
+            part.source = guard_of([node])
+            part.settle()
+        if not part.is_restless:
+            part.is_restless = True
+            self._join_guards()
+
+    def _suspects(self, guard: Guard) -> list[Part]:
+        return self.restless if guard.holds() else list(self.parts.values())
+
+    def _join_guards(self) -> None:
+        """One guard on each side serves for all the parts that usually stay as they are."""
+        self.restless = [part for part in self.parts.values() if part.is_restless]
+        quiet = [part for part in self.parts.values() if not part.is_restless]
+        self.source, self.guard = Guard.of_all(p.source for p in quiet), Guard.of_all(p.guard for p in quiet)
 
     def view(self, node: nn.Module) -> nn.Module:
         """The view of a node."""
@@ -168,6 +192,8 @@ class Views:
             state["_added_hooks"] = () if self.index is None else added[self.index]
         cls = without_axis(None, [node] if id(node) in self.unhooked else ())(node, state)
         state.update({name: state[name].copy() for name in CALL_HOOKS})
+        for weight in filter(torch.is_tensor, state["_parameters"].values()):
+            _torch.pass_for_parameter(weight)
         view = object.__new__(cls) if view is None else view
         part = self.parts[id(node)] = Part(node, view)
         state["_modules"] = {name: None if c is None else self.view(c) for name, c in node._modules.items()}
@@ -177,7 +203,7 @@ class Views:
         if isinstance(view, nn.RNNBase):  # it would move a member's weights out of the ensemble's
             vars(view)["flatten_parameters"] = _do_nothing
         if cls in VIEW_FORWARDS and "forward" not in state:
-            vars(view)["forward"] = functools.partial(VIEW_FORWARDS[cls], weakref.proxy(view))
+            vars(view)["forward"] = VIEW_FORWARDS[cls](weakref.proxy(view))
         # Our own layers keep no state in attributes, but these may refer to other nodes.
         names = [name for name in state if name in record.aliases or type(state[name]) is PerMember]
         if not (is_known(node) and is_ours(member_type(node))):
@@ -203,13 +229,11 @@ class Views:
             if self.prepare is not None:
                 self.prepare(weakref.proxy(self), part.node(), view)
             part.settle()
-        self.loading, parts = [], self.parts.values()
-        # Where no attribute holds state, one guard on each side serves for all the parts.
-        self.is_simple = not any(part.helpers or part.originals for part in parts)
-        self.source, self.guard = Guard.of_all(p.source for p in parts), Guard.of_all(p.guard for p in parts)
+        self.loading = []
+        self._join_guards()
 
     def _copy_attribute(self, part: Part, name: str, value: Any) -> Any:
-        stacked, self.storages, self.is_simple = self.stacked, None, False
+        stacked, self.storages, part.is_restless = self.stacked, None, True
         own = self.own(value, type(value) is PerMember)
         if name not in NOT_STATE:
             part.helpers[name] = own, Snapshot(own)
@@ -225,7 +249,8 @@ class Views:
                     "Return the loss, and call backward() and step() outside"
                 )
             own = self._copy_attribute(part, name, value)
-            if isinstance(own, Differing):
+            self._join_guards()
+            if type(own) is Differing:
                 raise Unbatchable(f"it reads the attribute {name!r}, which differs between the members")
         except Exception as error:
             self.failure = error  # the member's own code may catch it
@@ -250,10 +275,10 @@ class Views:
                 return self.convert(torch.stack([first, *others]))
             return Differing((first, *others))
         elif is_generator(first) or not all(type(v) is type(first) and same(first, v, {}) for v in others):
-            if any(v is None or v is ABSENT or isinstance(v, (bool, enum.Enum)) for v in (first, *others)):
-                raise Unbatchable("it reads a flag that differs between the members")  # `is` cannot be noticed
+            if any(type(v) is not type(first) or isinstance(v, _COMPARED_BY_IDENTITY) for v in (first, *others)):
+                raise Unbatchable("it reads a setting that differs between the members")
             return Differing((first, *others))
-        return first.copy() if is_array(first) else first
+        return shallow_copy(first) if is_array(first) or has_hidden_state(first) else first
 
 
 class _LazyAttributes(dict[str, Any]):

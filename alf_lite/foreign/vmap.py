@@ -17,7 +17,7 @@ from alf_lite.foreign.fusion import Escaped
 from alf_lite.foreign.journal import storage_of
 from alf_lite.foreign.mode import AsIfPlain
 from alf_lite.foreign.mutations import Outcome
-from alf_lite.foreign.operators import Unbatchable
+from alf_lite.foreign.operators import Refusal, Unbatchable
 from alf_lite.foreign.views import Views
 from alf_lite.kernels.context import is_eager
 
@@ -72,6 +72,7 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
     # A function of shared input keeps it shared, so that the next layer can do its work once.
     is_function = member_type(module) is Lambda
     mode.keeps_sharing = is_function and any(is_shared(x) for x, _, own in arguments.tensors if own)
+    mode.generators = arguments.generators
     random_states = randomness.states([*arguments.generators, *views.generators.values()])
     _torch.forget_parametrised_values()
     _torch.push_function_mode(mode)
@@ -86,14 +87,18 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
     _torch.pop_function_mode()
     if mode.fusion.steps:
         mode.fusion.flush()
+    if mode.frozen:
+        raise Refusal("some members alone cannot freeze a weight for good; do that on the ensemble")
     if views.failure is not None:  # the code caught it, and went on in a way that a plain module would not
         raise views.failure
     if randomness.states([*arguments.generators, *views.generators.values()]) != random_states:
         raise Unbatchable("it draws random numbers outside torch")
     outcome = Outcome(mode.n, [views], mode, mode.stacked, mode.current)
-    if (views.may_have_changed() and outcome.write_back()) or mode.has_mended:
+    if outcome.write_back() or mode.has_mended:
         record_of(module).runs.compiles_as_loop = True
-    return deliver(outcome, [arguments], [result])
+    result = deliver(outcome, [arguments], [result])
+    outcome.finish()
+    return result
 
 
 def _mapped(n: int, level: int, tensor: Tensor) -> Tensor:

@@ -3,8 +3,10 @@
 import copy
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from os import PathLike
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -14,18 +16,19 @@ from torch.utils.hooks import RemovableHandle
 
 from alf_lite import _torch
 from alf_lite.core import axes
-from alf_lite.core.graph import attributes, blank_member, differs_by_member, merged
+from alf_lite.core.graph import PerMember, attributes, blank_member, differs_by_member, merged
 from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.origins import note_setting
 from alf_lite.core.plans import Planner
 from alf_lite.core.record import WRAPPERS, Batched, Runs, Way, is_hooked, shape_of
 from alf_lite.core.registry import KERNELS
 from alf_lite.core.stages import Run, stages_of
-from alf_lite.core.values import check_members, map_shared, map_tensors, tensors_in
+from alf_lite.core.values import check_members, map_shared, map_tensors
 from alf_lite.errors import locate
 from alf_lite.foreign import dispatch, loop, torch_nn, tracing
 from alf_lite.foreign.arguments import Call, Inputs, ensembles_in
-from alf_lite.foreign.saving import refusing_to_save
+from alf_lite.foreign.mentions import names_in_method
+from alf_lite.foreign.saving import SAVERS, refusing_to_save
 
 Self = TypeVar("Self", bound="Foreign")
 
@@ -42,7 +45,7 @@ class Foreign(Batched):
             raise AttributeError(f"this ensemble of {self._get_name()} has no attribute {name!r}")
         found = getattr(kind, name)
         if isinstance(found, (property, functools.cached_property)):
-            return _run(self, lambda member, _: getattr(member, name), ((), {}), axis=0)
+            return _run(self, lambda member, _: getattr(member, name), ((), {}), name, axis=0)
         return Method(self, name) if inspect.isfunction(found) else found
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -65,13 +68,24 @@ class Foreign(Batched):
         def invoke(member: nn.Module, inputs: Inputs) -> None:
             hooks = RemovableHandle.next_id
             member.apply(fn)  # type: ignore[arg-type]
+            seen.extend(
+                (weakref.ref(part), weakref.ref(p)) for part in member.modules() for p in part.parameters(False)
+            )
             if RemovableHandle.next_id != hooks:
                 raise ValueError("apply works on passing views of the members; register hooks on ensemble.modules()")
 
         if any(hasattr(parameter, "device_mesh") for parameter in self.parameters()):
             raise ValueError("apply cannot reach members that are sharded over processes; apply it before sharding")
+        seen: list[tuple[weakref.ref[nn.Module], weakref.ref[nn.Parameter]]] = []
+        before = {node: dict(vars(node)) for node in self.modules()}
         with torch.no_grad():
             loop.run(Call([self], invoke, ((), {})))
+        for node, old in before.items():
+            for name, value in list(vars(node).items()):
+                if value is not old.get(name) and type(value) is not PerMember:
+                    note_setting(node, name, value)
+        if any(part() is None and weight() is not None for part, weight in seen):
+            raise ValueError("the weights that apply shows get no gradients; collect them from ensemble.parameters()")
         return self
 
     def _prepare(self, planner: Planner, x: Any) -> tuple[Any, Run]:
@@ -115,30 +129,11 @@ class ForeignSequential(Foreign):
         setattr(self, list(self._modules)[index], module)
 
 
-class ForeignLookalike(Foreign):
-    """An ensemble of a stock layer with no matrix, such as a norm. ``isinstance`` sees the members' class.
-
-    Code that picks such a layer by its type works on the ensemble too. For an ``nn.Linear`` it would not: torch's
-    initialisers would take the member axis for the outputs.
-    """
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._record.member_type or type(self)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), self.__getstate__()
-
-
 class ForeignLayer(Foreign, Layer):
     """An ensemble of a subclass of ``Layer`` that has a ``forward`` of its own."""
 
 
 WRAPPERS.update({nn.Module: Foreign, nn.Sequential: ForeignSequential, Layer: ForeignLayer})
-_HOMES = ("activation", "batchnorm", "dropout", "flatten", "instancenorm", "normalization", "pooling")
-_LOOKALIKES = [c for home in _HOMES for _, c in inspect.getmembers(getattr(nn.modules, home), inspect.isclass)]
-WRAPPERS.update({cls: ForeignLookalike for cls in _LOOKALIKES if cls.__module__.endswith(_HOMES)})
-del WRAPPERS[nn.MultiheadAttention]
 
 
 class Method:
@@ -188,7 +183,7 @@ def _dispatch(module: Foreign, method: str, args: tuple[Any, ...], kwargs: dict[
     kernel = kernel_for(module) if method == "forward" else None
     result = NotImplemented if kernel is None else _on_kernel(module, kernel, args, kwargs)
     if result is NotImplemented:
-        return _run(module, functools.partial(_invoke, method), (args, kwargs))
+        return _run(module, functools.partial(_invoke, method), (args, kwargs), method)
     if not torch.compiler.is_compiling():
         module._record.runs.note(Way.KERNEL)
     return result
@@ -207,13 +202,13 @@ def _on_kernel(module: Foreign, kernel: Callable[..., Any], args: Any, kwargs: A
     return map_tensors(lambda y: y.unflatten(min(1, y.ndim - 1), shape), result)
 
 
-def _run(module: Foreign, invoke: Callable[[Any, Inputs], Any], inputs: Inputs, axis: int = 1) -> Any:
+def _run(module: Foreign, invoke: Callable[[Any, Inputs], Any], inputs: Inputs, method: str, axis: int = 1) -> Any:
     call = Call([module, *ensembles_in(inputs, module.ensemble_shape[0])], invoke, inputs, axis)
     # A graph break inside a loop makes torch.compile give up this whole frame, which then runs uncompiled.
     traced = []
     for _ in range(torch.compiler.is_dynamo_compiling()):
         traced.append(tracing.run(call))
-    return traced[0] if traced else _run_uncompiled(call)
+    return traced[0] if traced else _run_uncompiled(call, method)
 
 
 _run_uncompiled = _torch.hidden_from_compiler(dispatch.run)
@@ -222,18 +217,22 @@ _run_uncompiled = _torch.hidden_from_compiler(dispatch.run)
 def _invoke(method: str, member: Any, inputs: Inputs) -> Any:
     if isinstance(member, Foreign) and not is_hooked(member):  # an ensemble of ensembles, one axis at a time
         return _dispatch(member, method, *inputs)
-    if method == "forward":
-        return member(*inputs[0], **inputs[1])
-    if torch.compiler.is_compiling() or tensors_in(inputs):
-        return getattr(member, method)(*inputs[0], **inputs[1])
+    function = member if method == "forward" else getattr(member, method)
+    if torch.compiler.is_compiling() or not _may_save(type(member), method, inputs):
+        return function(*inputs[0], **inputs[1])
     with refusing_to_save():
-        return getattr(member, method)(*inputs[0], **inputs[1])
+        return function(*inputs[0], **inputs[1])
+
+
+def _may_save(cls: type, method: str, inputs: Inputs) -> bool:
+    has_path = method != "forward" and any(isinstance(v, (str, PathLike)) for v in (*inputs[0], *inputs[1].values()))
+    return has_path or not SAVERS.isdisjoint(names_in_method(cls, method))
 
 
 def _for_each_member(module: Self, switch: Callable[[Any], Any]) -> Self:
     """Follow the members' own ``train`` or ``eval``, which may keep a part frozen or turn off their noise."""
     with torch.no_grad():
-        _run_uncompiled(Call([module], lambda member, _: [switch(member), None][1], ((), {})))
+        _run_uncompiled(Call([module], lambda member, _: [switch(member), None][1], ((), {})), "train")
     return module
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from alf_lite.core.graph import ABSENT, PerMember, rebuild, with_members
 from alf_lite.core.record import is_hooked, record_of, shape_of
 from alf_lite.core.registry import KERNELS, is_known
+from alf_lite.foreign.arguments import ensembles_in
 from alf_lite.foreign.journal import LISTENER, Journal, storages_of
 from alf_lite.foreign.mutations import store
 from alf_lite.foreign.views import changed_entries, entries
@@ -35,6 +36,8 @@ class Subset:
 
     def call(self, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a method of the members, and note which tensors they write into."""
+        if ensembles_in((args, kwargs), shape_of(self.members)[0]):
+            raise ValueError("some members cannot be given a whole ensemble; call them all, or pass Shared(x)")
         function = self.members if method == "forward" else getattr(self.members, method)
         if not self.is_foreign or torch.compiler.is_compiling():
             return function(*args, **kwargs)

@@ -13,7 +13,18 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim import swa_utils
 
-from alf_lite import call_members, copy_member, layers, make_parallel, member, route, select, stack, summary
+from alf_lite import (
+    call_members,
+    copy_member,
+    layers,
+    make_parallel,
+    member,
+    reset_members,
+    route,
+    select,
+    stack,
+    summary,
+)
 from alf_lite.testing import assert_parallel_equivalent
 from tests.by_member import Custom, N, distinct, randn
 from tests.probes import assert_equal
@@ -46,6 +57,9 @@ class Agent(nn.Module):
     def save_with(self, path, x):
         with open(path, "wb") as file:
             pickle.dump(self.l.weight.detach(), file)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
 
     def load(self, path):
         self.load_state_dict(torch.load(path))
@@ -85,7 +99,8 @@ def test_members_cannot_save_themselves(tmp_path):
         ensemble.save(path)
     assert path.read_bytes() == stored and sys.getprofile() is None
     with pytest.raises(ValueError, match="cannot save themselves"):
-        ensemble.save_with(tmp_path / "other.pt", torch.ones(1, N))
+        ensemble.save_with(path, torch.ones(1, N))
+    assert path.read_bytes() == stored
     ensemble.load(path)
     assert_equal(weights(member(ensemble, 1)), weights(plain))
 
@@ -147,6 +162,41 @@ def test_code_that_picks_norms_and_dropout_by_type():
             if isinstance(part, nn.Dropout):
                 part.train()
         assert (copied(batches[0]) == 0).any() and not copied[1].training
+
+
+def test_code_that_picks_linear_layers_by_type():
+    ensemble = make_parallel(Agent, N)
+    assert [part for part in ensemble.modules() if isinstance(part, nn.Linear)] == [ensemble.l]
+
+
+def initialise_orthogonally(layer):
+    nn.init.orthogonal_(layer.weight)
+
+
+def test_an_initialiser_that_reads_the_shape_is_refused_in_such_code():
+    ensemble = make_parallel(Agent, N)
+    before = weights(ensemble)
+    with pytest.raises(TypeError, match=r"uses orthogonal_.*model\.apply"):
+        for part in ensemble.modules():
+            if isinstance(part, nn.Linear):
+                initialise_orthogonally(part)
+    assert_equal(weights(ensemble), before)
+
+
+def test_what_a_member_cannot_hand_out_is_refused():
+    ensemble, found = make_parallel(Agent, N), []
+    with pytest.raises(ValueError, match=r"collect them from ensemble\.parameters"):
+        ensemble.apply(lambda part: found.extend(part.parameters(False)))
+    with pytest.raises(ValueError, match="PerMember"):
+        ensemble.configure_optimizers()
+    with pytest.raises(ValueError, match="cannot be given a whole ensemble"):
+        call_members(ensemble.get_value, [2, 0, 1], ensemble)
+
+
+def test_a_setting_made_by_apply_survives_a_reset():
+    ensemble = make_parallel(Agent, N).apply(lambda part: setattr(part, "p", 0) if hasattr(part, "p") else None)
+    reset_members(ensemble, [0])
+    assert member(ensemble, 0).drop.p == 0
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -1,5 +1,7 @@
 """Code that plain vmap refuses or gets wrong, and that runs batched all the same."""
 
+import copy
+import itertools
 import random
 import re
 import threading
@@ -95,6 +97,57 @@ def test_it_runs_batched(name):
     with warnings.catch_warnings():
         assert_runs("vmap", lambda: with_steps(BATCHED[name]), randn(3, 4))
     assert "apply" not in vars(Clip)
+
+
+def frozen_for_a_while(m, x):
+    m.fc.requires_grad_(False)
+    y = m.fc(x)
+    m.fc.requires_grad_(True)
+    return y * m.fc(x)
+
+
+class Seeded(nn.Linear):
+    def forward(self, x):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return super().forward(x) + torch.randn(x.shape)
+
+
+def with_gain(forward):
+    """A constructor for members that differ in a helper's field."""
+    gains = itertools.count(0.5)
+    return lambda: Custom(forward, helper=SimpleNamespace(gain=next(gains)), counter=itertools.count(1))
+
+
+UNUSUAL = {
+    "frozen for a while": frozen_for_a_while,
+    "own generator": lambda m, x: m.fc(x) + torch.randn(x.shape, generator=torch.Generator().manual_seed(1)),
+    "is a Parameter": lambda m, x: m.fc(x) * isinstance(m.fc.weight, nn.Parameter) * m.fc.weight.is_leaf,
+    "deep copy": lambda m, x: copy.deepcopy(m.fc)(x).detach() + m.fc(x),
+    "iterator": lambda m, x: m.fc(x) * next(m.counter),
+    "type of a value that differs": lambda m, x: m.fc(x) * isinstance(m.helper.gain, float),
+    "array of a new tensor": lambda m, x: [a := (z := torch.zeros(3, 4)).numpy(), z.add_(x.detach()), x * a.sum()][2],
+}
+
+
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("name", [*UNUSUAL, "seeded"])
+def test_unusual_code_equals_its_members_in_whole_and_partial_calls(name, loops):
+    def forward(m, x):
+        return UNUSUAL[name](m, x) * (x.sum().item() if loops else 1)
+
+    members = distinct((lambda: Seeded(4, 4)) if name == "seeded" else with_gain(forward))
+    ensemble, x = stack(members), randn(3, 4)
+    assert_same_call(ensemble, members, x)
+    for module in (ensemble, members[2]):
+        module.zero_grad()
+    got, wanted = call_members(ensemble, [2, 0], x[:, :2])[:, 0], members[2](x[:, 0].requires_grad_())
+    torch.testing.assert_close(got, wanted)
+    if got.requires_grad:
+        (got.sum() + wanted.sum()).backward()
+        torch.testing.assert_close(
+            [p.grad[2] for p in ensemble.parameters()], [p.grad for p in members[2].parameters()]
+        )
 
 
 def test_only_real_disagreement_loops():
