@@ -94,8 +94,7 @@ redispatch = find("overrides.redispatch_function")  # public, but new in torch 2
 # Turns one Python tensor into another. torch.utils.swap_tensors refuses those that have weak references.
 swap_tensors, _is_forward_grad_enabled = find("_C._swap_tensor_impl"), find("_C._is_fwd_grad_enabled")
 CAN_FUSE_CALLS = bool(swap_tensors and _is_forward_grad_enabled)
-HASis_wrapped = find("_C._functorch.is_functorch_wrapped_tensor") or (lambda tensor: False)
-_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
+HAS_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
 
 
 def enter_vmap(n: int) -> int:

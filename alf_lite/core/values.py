@@ -41,19 +41,20 @@ def make_parallel_input(inputs: Nest, n: int) -> Nest:
     >>> make_parallel_input(torch.zeros(8, 4), 3).shape
     torch.Size([8, 3, 4])
     """
-    n = check_int("n", n, 1, MAX_MEMBERS)
+    if type(n) is not int or not 1 <= n <= MAX_MEMBERS:
+        n = check_int("n", n, 1, MAX_MEMBERS)
 
     def expand(x: Tensor) -> Tensor:
         if x.ndim == 0:
             raise InputError("expected input [B, ...], got a tensor with no batch axis")
-        return x.unsqueeze(1).expand(-1, n, *x.shape[1:])
+        return x.unsqueeze(1).expand([-1, n] + [-1] * (x.ndim - 1))
 
     def check(leaf: Any) -> Any:
         if hasattr(leaf, "shape") and not isinstance(leaf, Tensor):
             raise TypeError(f"make_parallel_input expected tensors, got a {type(leaf).__name__}")
         return map_tensors(expand, leaf)
 
-    return nest.map_structure(check, inputs)
+    return expand(inputs) if type(inputs) is Tensor else nest.map_structure(check, inputs)
 
 
 def make_parallel_spec(specs: Nest, n: int) -> Nest:

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite.core.guards import Plans, facts_of
+from alf_lite.core.plans import kind_of
 from alf_lite.core.registry import fuse_activation, fuse_dropout, fuse_norm
-from alf_lite.foreign.operators import RULES, escape, fused
+from alf_lite.foreign.operators import RULES, as_if_new, escape, fused
 from alf_lite.kernels.activations import FUSED
-from alf_lite.kernels.linear import Block
+from alf_lite.kernels.context import is_watched
+from alf_lite.kernels.linear import Block, prepare
 
 # A placeholder belongs to a level of vmap that does not exist, so any operator that gets one fails.
 _NO_LEVEL, _NOTHING = 60, torch.empty(1, 0, device="cpu")
@@ -37,8 +40,8 @@ class _Step(NamedTuple):
 class Fusion:
     """The calls that have been put off at one ``level`` of vmap over ``n`` members."""
 
-    def __init__(self, n: int, level: int) -> None:
-        self.n, self.level = n, level
+    def __init__(self, n: int, level: int, kernels: Plans) -> None:
+        self.n, self.level, self.kernels = n, level, kernels
         self.steps: list[_Step] = []
 
     def put_off(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -75,10 +78,32 @@ class Fusion:
                 x = placeholder
 
     def _run(self, x: Tensor, blocks: list[Block]) -> Tensor:
-        if blocks:
-            own, blocks[:] = blocks[:], []
+        """As ``escape`` with the rule for ``fused``, in fewer steps. Empties ``blocks``."""
+        if not blocks:
+            return x
+        own, blocks[:] = blocks[:], []
+        h, axis = _torch.unwrap_batched(x, self.level)
+        if axis not in (None, 0) or x.ndim < 2:
             return escape(lambda x: RULES[fused](x, own), (x,), {})
-        return x
+        outside = _torch.pop_transform()
+        try:
+            h = h.transpose(0, 1) if axis == 0 else h.unsqueeze(1).expand([-1, self.n] + [-1] * (h.ndim - 1))
+            y = as_if_new(self._kernel(h, own)(h).transpose(0, 1))
+        finally:
+            _torch.push_transform(outside)
+        return _torch.add_batch_dim(y, 0, self.level)
+
+    def _kernel(self, x: Tensor, blocks: list[Block]) -> Callable[[Tensor], Tensor]:
+        """The prepared kernel, which is kept if all its weights are the ensemble's own."""
+        tensors = [part for block in blocks for part in block[:4] if part is not None]
+        weights = *[id(part) for block in blocks for part in block[:4]], *map(facts_of, tensors)
+        key = kind_of(x), torch.is_grad_enabled(), is_watched(), *weights, *[block[4:] for block in blocks]
+        kernel = self.kernels.get(key)
+        if kernel is None:
+            kernel = prepare(x, blocks)
+            if all(type(part) is nn.Parameter for part in tensors):
+                self.kernels.add(key, kernel)  # it holds the weights, so their ids stay theirs
+        return kernel
 
     def _whole(self, weight: Tensor | None) -> Any:
         if weight is None:

@@ -36,7 +36,7 @@ class AsIfPlain(Journal):
     def __init__(self, views: Views, n: int, level: int, fuses: bool) -> None:
         super().__init__(views.is_watched)
         self.views, self.n, self.level = views, n, level
-        self.fusion, self.fusable = Fusion(n, level), FUSABLE if fuses else {}
+        self.fusion, self.fusable = Fusion(n, level, views.kernels), FUSABLE if fuses else {}
         self.fresh: set[object] = set()
         self.generators: list[object] = []
         self.promoted: dict[object, Tensor] = {}

@@ -51,7 +51,7 @@ def escape(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
     outside = _torch.pop_transform()
     try:
         args = [whole(value) if type(value) is Tensor else map_tensors(whole, value) for value in args]
-        result = map_tensors(_as_if_new, function(*args, **(map_tensors(whole, kwargs) if kwargs else {})))
+        result = map_tensors(as_if_new, function(*args, **(map_tensors(whole, kwargs) if kwargs else {})))
     finally:
         _torch.push_transform(outside)
     return map_tensors(lambda y: _torch.add_batch_dim(y, 0, level), result)
@@ -62,7 +62,7 @@ def fused(x: Tensor, blocks: list[Block]) -> Tensor:
     return handle_torch_function(fused, (x,), x, blocks) if has_torch_function((x,)) else chain(x, blocks)
 
 
-def _as_if_new(y: Tensor) -> Tensor:
+def as_if_new(y: Tensor) -> Tensor:
     """A kernel's result for code that may use ``.view``, or write into it after leaving ``no_grad``."""
     y = y.contiguous()
     return y if torch.is_grad_enabled() or y.requires_grad or not is_eager() else y.detach()

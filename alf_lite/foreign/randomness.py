@@ -1,6 +1,7 @@
 """Notices draws from the generators of Python and NumPy. Under vmap, all members would get the same number."""
 
 import ctypes
+import functools
 import random
 import sys
 from collections.abc import Iterable
@@ -13,16 +14,23 @@ _HEADER = object.__basicsize__
 
 def states(others: Iterable[object]) -> list[object]:
     """The states of the global generators and of ``others``, to compare with later ones."""
-    numpy = sys.modules.get("numpy.random")
-    generators = [random.random.__self__, *([numpy.random_sample.__self__] if numpy else ()), *others]  # type: ignore[attr-defined]
-    return [_state(generator) for generator in generators if not isinstance(generator, torch.Generator)]
+    found = [_memories(g) for g in others if not isinstance(g, torch.Generator)]
+    found += _global_memories(sys.modules.get("numpy.random"))
+    return [(memory.raw, bits and bits.raw, getattr(owner, "gauss_next", None)) for owner, memory, bits in found]
 
 
-def _state(generator: Any) -> object:
+@functools.cache
+def _global_memories(numpy: Any) -> list[tuple[Any, ...]]:
+    return [_memories(f.__self__) for f in (random.random, *([numpy.random_sample] if numpy else ()))]  # type: ignore[attr-defined]
+
+
+def _memories(generator: Any) -> tuple[Any, ...]:
     # Each keeps its state inside the object. Asking for it would take a third of the time of a small call.
     bits = getattr(generator, "_bit_generator", None)
-    return _memory(generator), bits and _memory(bits), getattr(generator, "gauss_next", None)
+    return generator, _memory(generator), bits and _memory(bits)
 
 
-def _memory(value: object) -> bytes:
-    return ctypes.string_at(id(value) + _HEADER, type(value).__basicsize__ - _HEADER)
+def _memory(value: object) -> Any:
+    memory: Any = (ctypes.c_char * (type(value).__basicsize__ - _HEADER)).from_address(id(value) + _HEADER)
+    memory.owner = value  # which then lives as long
+    return memory

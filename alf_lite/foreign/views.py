@@ -24,7 +24,7 @@ from alf_lite.core.graph import (
     view_state,
     without_axis,
 )
-from alf_lite.core.guards import Guard, facts_of, guard_of
+from alf_lite.core.guards import Guard, Plans, facts_of, guard_of
 from alf_lite.core.record import CALL_HOOKS, is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import is_known
 from alf_lite.foreign.journal import storages_of
@@ -100,6 +100,7 @@ class Views:
         self.parts: dict[int, Part] = {}
         self.tensors: dict[int, tuple[Tensor, object, Tensor]] = {}
         self.generators: dict[int, object] = {}
+        self.kernels = Plans()
         self.functions: set[Any] = set()
         self.failure: Exception | None = None
         self.mode: Any = None
@@ -113,6 +114,7 @@ class Views:
         stale = [part for part in parts if not part.is_current()]
         if not stale:
             return True
+        self.kernels.clear()
         if any(part.node() is None or part.children != part.node()._modules for part in stale):
             return False
         self._start_copying()

@@ -65,7 +65,7 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
         return eager and not x.stride(axis) and not (x.requires_grad and torch.is_grad_enabled())
 
     def enter(x: Tensor) -> Tensor:
-        return clone(x.select(axis, 0)) if is_shared(x) else views.convert(clone(x.movedim(axis, 0)))
+        return torch.select_copy(x, axis, 0) if is_shared(x) else views.convert(clone(x.movedim(axis, 0)))
 
     arguments = Arguments(call, views, enter)
     mode.arguments = {storage_of(copy): None for _, copy, _ in arguments.tensors}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from alf_lite.core.values import check_members, map_shared, map_tensors
 from alf_lite.errors import locate
 from alf_lite.foreign import dispatch, loop, torch_nn, tracing
 from alf_lite.foreign.arguments import Call, Inputs, ensembles_in
+from alf_lite.foreign.journal import Journal
 from alf_lite.foreign.mentions import names_in_method
 from alf_lite.foreign.saving import SAVERS, refusing_to_save
 
@@ -84,7 +86,8 @@ class Foreign(Batched):
             for name, value in list(vars(node).items()):
                 if value is not old.get(name) and type(value) is not PerMember:
                     note_setting(node, name, value)
-        if any(part() is None and weight() is not None for part, weight in seen):
+        is_nested = isinstance(_torch.top_function_mode(), Journal)  # that journal holds weights too
+        if not is_nested and _kept_weights(seen):
             raise ValueError("the weights that apply shows get no gradients; collect them from ensemble.parameters()")
         return self
 
@@ -227,6 +230,13 @@ def _invoke(method: str, member: Any, inputs: Inputs) -> Any:
 def _may_save(cls: type, method: str, inputs: Inputs) -> bool:
     has_path = method != "forward" and any(isinstance(v, (str, PathLike)) for v in (*inputs[0], *inputs[1].values()))
     return has_path or not SAVERS.isdisjoint(names_in_method(cls, method))
+
+
+def _kept_weights(seen: list[tuple[Any, Any]]) -> bool:
+    """Whether something holds a view's weight, though not its layer, given weak references to both."""
+    if any(part() is None and weight() is not None for part, weight in seen):
+        gc.collect()
+    return any(part() is None and weight() is not None for part, weight in seen)
 
 
 def _for_each_member(module: Self, switch: Callable[[Any], Any]) -> Self:

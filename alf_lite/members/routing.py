@@ -18,7 +18,7 @@ from alf_lite.foreign.mutations import store
 from alf_lite.foreign.wrapper import split_method
 from alf_lite.kernels.context import is_eager
 from alf_lite.members import in_place
-from alf_lite.members.subset import Subset
+from alf_lite.members.subset import Spare, Subset
 from alf_lite.networks.independence import treats_rows_alone
 from alf_lite.optim.resting import pick
 from alf_lite.optim.settings import upload
@@ -178,9 +178,9 @@ def _call(
         result = in_place.call_members(ensemble, index.shape[0], on, args[0])
         if result is not NotImplemented:
             return result
-    subset = Subset(ensemble, index.shape[0], lambda: index.tolist(), lambda tensor: pick(tensor, on(tensor)))
-    result = subset.call(method, args, kwargs)
-    if not (keep and subset.writers):
+    members = index.shape[0], lambda: index.tolist(), lambda tensor: pick(tensor, on(tensor))
+    result, subset = Spare.call(ensemble, *members, method, args, kwargs)
+    if subset is None or not (keep and subset.writers):
         return result
     journal = Journal(bool) if is_eager() else None
     try:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from alf_lite import make_parallel
-from alf_lite.foreign import operators
+from alf_lite.foreign import fusion
 from tests.by_member import Custom, N, assert_runs, randn
 
 
@@ -68,11 +68,11 @@ def test_fused_calls_equal_the_members(name, shape, monkeypatch):
         net = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4))
         return Custom(forward, other=nn.Linear(4, 4), norm=nn.LayerNorm(4), drop=nn.Dropout(0), net=net)
 
-    (forward, wanted), sizes, chain = CASES[name], [], operators.chain
+    (forward, wanted), sizes, run = CASES[name], [], fusion.Fusion._run
     ensemble = assert_runs("vmap", build, randn(*shape))
-    monkeypatch.setattr(operators, "chain", lambda x, blocks: sizes.append(len(blocks)) or chain(x, blocks))
+    monkeypatch.setattr(fusion.Fusion, "_run", lambda *args: sizes.append(len(args[2])) or run(*args))
     ensemble(randn(*shape))
-    assert wanted is None or sizes == wanted
+    assert wanted is None or list(filter(None, sizes)) == wanted
 
 
 def test_dropout_between_layers_is_drawn_once_and_for_each_member():

@@ -307,3 +307,23 @@ def test_other_mistakes():
         route(stack([torch.sum] * 2), [0, 0], torch.ones(2, 3))
     with pytest.raises(ValueError, match=r"returned \[3\] for 2 rows"):
         route(stack([lambda x: x.sum(0)] * 2), [0, 0], torch.ones(2, 3))
+
+
+def test_calls_without_gradients_follow_the_members_and_their_changes():
+    def forward(m, x, count):
+        m.calls += count
+        return m.net(x) * m.calls, m.gain
+
+    def build():
+        return Custom(
+            forward, calls=1, net=nn.Sequential(nn.Linear(4, 2), nn.Tanh()), gain=nn.Parameter(torch.randn(()))
+        )
+
+    ensemble, x, results = make_parallel(build, 3), torch.randn(2, 2, 4), []
+    with torch.no_grad():
+        for indices, count in (([0, 1], 0), ([2, 0], 0), ([1, 2], 0), ([2, 1], 1), ([0, 1], 0)):
+            ensemble.net[0].weight.add_(0.1)
+            wanted = select(ensemble, indices)(x, count)
+            results.append((call_members(ensemble, indices, x, count), wanted))
+    probes.assert_close(*zip(*results, strict=True))
+    assert [member(ensemble, i).calls for i in range(3)] == [1, 2, 2]
