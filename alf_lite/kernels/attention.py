@@ -14,8 +14,8 @@ from alf_lite.kernels.cpu.loading import ready
 from alf_lite.kernels.linear import linear
 from alf_lite.kernels.shapes import check_weight
 
-# The compiled form keeps all of a head's scores at once. On more keys than this, torch's blocked kernel is as fast.
-MAX_KEYS = 64
+# The compiled form keeps all of a head's scores at once. On longer sequences, torch's blocked kernel is faster.
+MAX_LENGTH = 128
 # torch's CUDA kernels put the batch on an axis of the launch grid, which ends here.
 MAX_BATCH = 65_535
 
@@ -35,7 +35,8 @@ def _is_compiled(query: Tensor, key: Tensor, value: Tensor) -> bool:
     fits = (
         query.shape[:-2] == key.shape[:-2] and query.shape[-1] == key.shape[-1] and key.shape[:-1] == value.shape[:-1]
     )
-    return fits and key.shape[-2] <= MAX_KEYS and query.numel() > 0 and value.numel() > 0 and ready(compiled.KERNELS)
+    short = query.shape[-2] <= MAX_LENGTH and key.shape[-2] <= MAX_LENGTH
+    return fits and short and query.numel() > 0 and value.numel() > 0 and ready(compiled.KERNELS)
 
 
 def _portable(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: float | None) -> Tensor:

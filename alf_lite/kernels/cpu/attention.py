@@ -1,4 +1,4 @@
-"""Launches plain attention on few keys, as the passes of a ``Routine``.
+"""Launches plain attention on short sequences, as the passes of a ``Routine``.
 
 The inputs are the query, the key and the value as ``[B, n, heads, length, d]``; or one tensor
 ``[3, B, n, heads, length, d]`` that holds all three, whose gradient then needs no joining. None of them is empty.

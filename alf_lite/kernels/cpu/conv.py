@@ -18,7 +18,7 @@ from alf_lite.kernels.cpu.loading import LANES
 from alf_lite.kernels.routine import Tensors
 
 KERNELS = "conv_kernels"
-ROWS = 64
+ROWS = 128
 """About how many patches go into one product."""
 
 
