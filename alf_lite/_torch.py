@@ -16,10 +16,41 @@ import torch.utils.checkpoint
 
 def find(path: str) -> Any:
     """The object at a dotted path below ``torch``, or None."""
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 # ---- Modules ----
+
+
+# The tables in which a module keeps the hooks that change what a call does. They cannot be listed in public.
+_KINDS = "forward_hooks forward_hooks_with_kwargs forward_hooks_always_called forward_pre_hooks"
+CALL_HOOKS = tuple(
+    f"_{kind}" for kind in f"{_KINDS} forward_pre_hooks_with_kwargs backward_hooks backward_pre_hooks".split()
+)
+_HOME: Any = torch.nn.modules.module
+
+
+def has_call_hooks(state: dict[str, Any]) -> bool:
+    """Whether the module with this ``__dict__`` has hooks on its calls."""
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered on all modules."""
+    return bool(
+        _HOME._global_forward_hooks
+        or _HOME._global_forward_pre_hooks
+        or _HOME._global_backward_hooks
+        or _HOME._global_backward_pre_hooks
+    )
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
@@ -143,8 +174,9 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def is_autocast(operator: str, device: str) -> bool:
     """Whether autocast has a policy for an operator on this type of device."""
-    packet, key = getattr(torch.ops.aten, operator, None) if operator else None, f"Autocast{device.upper()}"
-    names = [getattr(packet, name).name() for name in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+    packet: Any = getattr(torch.ops.aten, operator, None) if operator else None
+    key = f"Autocast{device.upper()}"
+    names = [getattr(packet, name).name() for name in packet.overloads()] if hasattr(packet, "overloads") else []
     known = [name for name in names if find("_C._dispatch_has_kernel")(name)]
     return device in ("cpu", "cuda", "xpu", "mps") and any(_has_kernel(name, key) for name in known)
 
@@ -156,7 +188,7 @@ def forget_parametrised_values() -> None:
 
 def pass_for_parameter(tensor: torch.Tensor) -> None:
     """Make ``isinstance(tensor, nn.Parameter)`` true, as torch does for the parameters of tensor subclasses."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def redirect_calls(module: torch.nn.Module, function: Callable[..., Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alf_lite._torch import gradient_hooks
+from alf_lite._torch import CALL_HOOKS, gradient_hooks
 from alf_lite.core import axes
 from alf_lite.core.comparison import counterparts, interchangeable, is_generator, may_differ, reachable, settings
 from alf_lite.core.gradient_hooks import Hooks, add_hooks, member_hooks, set_member_hooks
@@ -25,7 +25,7 @@ from alf_lite.core.graph import (
     without_axis,
 )
 from alf_lite.core.origins import Origins, amend, origin_of
-from alf_lite.core.record import CALL_HOOKS, WRAPPERS, Record, is_hooked, needs_wrapper, record_of, shape_of
+from alf_lite.core.record import WRAPPERS, Record, is_hooked, needs_wrapper, record_of, shape_of
 from alf_lite.core.validation import check_copyable, check_memory
 from alf_lite.errors import label
 

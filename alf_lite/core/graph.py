@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from alf_lite.core.record import CALL_HOOKS, Batched, Record, describe, record_of, shape_of
+from alf_lite._torch import CALL_HOOKS
+from alf_lite.core.record import Batched, Record, describe, record_of, shape_of
 from alf_lite.core.values import SCALARS
 from alf_lite.errors import label
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite._torch import CALL_HOOKS
 from alf_lite.core.graph import STRUCTURE
-from alf_lite.core.record import CALL_HOOKS
 
 MAX_PLANS = 32
 facts_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite._torch import has_global_hooks
 from alf_lite.core.guards import Guard, guard_of, plans_of
-from alf_lite.core.record import has_global_hooks, shape_of
+from alf_lite.core.record import shape_of
 from alf_lite.core.registry import REGISTERED, can_skip, fuse, is_known
 from alf_lite.core.stages import Fused, Run, Stage, run_fused, run_stages
 from alf_lite.core.values import SCALARS

@@ -9,20 +9,10 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from alf_lite import _torch
 from alf_lite.errors import type_name
 
-# The hooks that change what a call does.
-CALL_HOOKS = (
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-)
 # Modules that only hold others. They keep their class in an ensemble.
 HOLDERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 WRAPPERS: dict[type, Any] = {}
@@ -232,24 +222,8 @@ def describe(value: Any) -> str:
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling ``module`` does more than run the ``forward`` of its class."""
     state = module.__dict__
-    return bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state
-        or ("parametrizations" in state["_modules"] and "_record" not in state)
-    )
-
-
-def has_global_hooks() -> bool:
-    """Whether a hook is registered on all modules."""
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    is_parametrised = "parametrizations" in state["_modules"] and "_record" not in state
+    return _torch.has_call_hooks(state) or "forward" in state or is_parametrised
 
 
 def is_ours(definition: Any) -> bool:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from alf_lite import nest
-from alf_lite.core.record import has_global_hooks, member_type, shape_of
+from alf_lite._torch import has_global_hooks
+from alf_lite.core.record import member_type, shape_of
 from alf_lite.core.registry import PAIRS, can_skip, fuse
 from alf_lite.errors import InputError
 from alf_lite.kernels.linear import Block, chain

@@ -77,7 +77,7 @@ def _aliases(root: nn.Module, node: nn.Module, inside: set[object]) -> tuple[str
     for name, value in (settings(node) | hooks).items():
         is_hook = "hook" in name or name == "_record"
         for found, enclosed in reachable(value):
-            if found in inside and not enclosed and name not in hooks:
+            if _is_inside(found, inside) and not enclosed and name not in hooks:
                 names += [name, "_record"] if is_hook or name == "forward" else [name]
             elif _has_state(found, found in inside) and (found in inside or not is_hook):
                 what = type_name(found) if isinstance(found, nn.Module) else type(found).__name__
@@ -87,6 +87,14 @@ def _aliases(root: nn.Module, node: nn.Module, inside: set[object]) -> tuple[str
                     f"that cannot be copied with it, so the members would share those weights. {advice}"
                 )
     return tuple(dict.fromkeys([*names, *record_of(node).aliases]))
+
+
+def _is_inside(value: object, inside: set[object]) -> bool:
+    """Whether ``value`` is part of the graph, or is an unregistered module that only groups such parts."""
+    if value in inside or not isinstance(value, nn.Module):
+        return value in inside
+    children = list(value.children())
+    return bool(children) and not own_tensors(value) and all(_is_inside(child, inside) for child in children)
 
 
 def _has_state(value: nn.Module | Tensor, registered: bool) -> bool:

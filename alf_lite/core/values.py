@@ -129,7 +129,7 @@ def map_leaves(function: Callable[..., Any], *values: Any) -> Any:
 
 def is_tensor_dict(value: Any) -> bool:
     """Whether ``value`` is a mapping of tensors that knows their batch axes, such as a ``TensorDict``."""
-    return hasattr(type(value), "batch_size") and hasattr(type(value), "empty") and hasattr(type(value), "keys")
+    return hasattr(type(value), "batch_dims") and hasattr(type(value), "empty") and hasattr(type(value), "keys")
 
 
 def batch_of(value: Any) -> Tensor:

@@ -16,18 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite._torch import CALL_HOOKS
 from alf_lite.core.graph import differs_by_member
-from alf_lite.core.record import (
-    CALL_HOOKS,
-    Way,
-    Writes,
-    calling,
-    is_hooked,
-    is_ours,
-    member_type,
-    record_of,
-    shape_of,
-)
+from alf_lite.core.record import Way, Writes, calling, is_hooked, is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import KERNELS, is_known
 from alf_lite.core.values import MemberList, leaves_in, map_tensors, tensors_in
 from alf_lite.errors import label, type_name

@@ -43,6 +43,7 @@ class Fusion:
     def __init__(self, n: int, level: int, kernels: Plans) -> None:
         self.n, self.level, self.kernels = n, level, kernels
         self.steps: list[_Step] = []
+        self.state: object = None
 
     def put_off(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """A placeholder for this call of one of ``FUSABLE``, or None if it has to run now."""
@@ -120,7 +121,7 @@ def _linear(whole: Any, blocks: list[Block], weight: Tensor, bias: Tensor | None
 
 
 def _blocks(whole: Any, blocks: list[Block], others: list[Block]) -> bool:
-    blocks += [Block(*map(whole, block[:4]), *block[4:]) for block in others]
+    blocks += [Block._make((*map(whole, block[:4]), *block[4:])) for block in others]
     return True
 
 

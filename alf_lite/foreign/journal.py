@@ -102,6 +102,10 @@ class Journal(TorchFunctionMode):
             self.frozen[id(weight)] = weight.detach()
         return weight
 
+    def stand_in(self, x: Tensor) -> Tensor:
+        """The stand-in for ``x`` if it is frozen, and otherwise ``x``."""
+        return self.frozen.get(id(x), x)
+
     def undo(self, kept: int = 0) -> None:
         """Take back all but the first ``kept`` steps."""
         with _torch.without_function_modes():

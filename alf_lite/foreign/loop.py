@@ -52,8 +52,8 @@ def run(call: Call) -> Any:
             journal.arguments |= {storage_of(copy): None for _, copy, _ in given[i].tensors}
             with journal:
                 results.append(call.invoke(views[i].roots[0], given[i].inputs))
-            if views[i].failure:
-                raise views[i].failure
+            if (failure := views[i].failure) is not None:
+                raise failure
         outcome = Outcome(shape[0], views, journal, lambda *parts: join(parts, 0))
         for node in dict.fromkeys(node for root in call.roots for node in root.modules()) if eager else ():
             _keep_tensors(node, rows, histories, journal)
@@ -90,7 +90,7 @@ class _Member(Journal):
             if func == IS_LEAF:
                 return True
         if self.frozen:
-            args, kwargs = map_tensors(lambda x: self.frozen.get(id(x), x), (args, kwargs))
+            args, kwargs = map_tensors(self.stand_in, (args, kwargs))
         return super().__torch_function__(func, types, args, kwargs)
 
     def _save_gradients(self) -> None:
@@ -132,7 +132,8 @@ def _rows(tensor: Tensor) -> Sequence[Tensor]:
 
 def _keep_tensors(node: nn.Module, rows: dict[Tensor, Sequence[Tensor]], histories: Any, journal: Journal) -> None:
     """Keep what was done to the rows of a node's tensors other than writing into their memory."""
-    for name, tensor in (*node._parameters.items(), *node._buffers.items()):
+    tensors: dict[str, Any] = {**node._parameters, **node._buffers}
+    for name, tensor in tensors.items():
         parts = rows.get(tensor, ())
         for i, part in enumerate(parts):
             if type(part) in (Tensor, nn.Parameter) and storage_of(part) is not storage_of(tensor):

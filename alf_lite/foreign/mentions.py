@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def mentions(code: Any) -> tuple[Any, ...]:
     return tuple(v for v in (code, *found.values()) if is_generator(v) or is_function_class(v))
 
 
-mentions_of_class = functools.lru_cache(1024)(mentions)
+mentions_of_class: Callable[[type], tuple[Any, ...]] = functools.lru_cache(1024)(mentions)
 
 
 @functools.lru_cache(4096)

@@ -94,7 +94,7 @@ class AsIfPlain(Journal):
         """``x``, or what has taken its place if it was promoted."""
         whole = self.promoted.get(storage_of(x)) if self.promoted and not _torch.is_batched(x) else None
         if whole is None:
-            return self.frozen.get(id(x), x)
+            return self.stand_in(x)
         if whole.dtype != x.dtype:
             raise Unbatchable("it writes into a tensor that it also reads as another dtype")
         view = whole.as_strided((self.n, *x.shape), (whole.shape[1], *x.stride()), x.storage_offset())

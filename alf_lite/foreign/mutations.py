@@ -8,14 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite._torch import CALL_HOOKS
 from alf_lite.core.comparison import same
 from alf_lite.core.graph import ABSENT, PerMember, clone
-from alf_lite.core.record import CALL_HOOKS
 from alf_lite.core.values import SCALARS
 from alf_lite.foreign.journal import Journal
 from alf_lite.foreign.objects import Copier, Differing, walk
 from alf_lite.foreign.operators import Unbatchable
-from alf_lite.foreign.views import Part, Views
+from alf_lite.foreign.parts import Part
+from alf_lite.foreign.views import Views
 
 
 class Outcome:

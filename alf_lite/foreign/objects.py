@@ -76,9 +76,10 @@ def contents(value: Any) -> dict[Any, Any] | None:
         return {"self": value.__self__}
     if isinstance(value, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if not _is_ordinary(type(value)):
+    kind: Any = type(value)
+    if not _is_ordinary(kind):
         return None
-    slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+    slots = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
     state = slots | getattr(value, "__dict__", {})
     return {name: part for name, part in state.items() if not isinstance(part, weakref.ref)}
 
@@ -180,7 +181,8 @@ class _Contents:
             return value
         if isinstance(value, dict):
             return value.values()
-        is_simple = not (isinstance(value, MutableMapping) or _slots(type(value))) and hasattr(value, "__dict__")
+        kind: Any = type(value)
+        is_simple = not (isinstance(value, MutableMapping) or _slots(kind)) and hasattr(value, "__dict__")
         return vars(value).values() if is_simple else _Contents(value)
 
     def __iter__(self) -> Iterator[Any]:

@@ -173,7 +173,7 @@ def _multi_head(*args: Any, **kwargs: Any) -> Any:
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 KERNEL_OPERATORS = (nn.Linear, nn.LayerNorm, nn.Embedding, nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.Bilinear)
-KERNEL_OPERATORS += tuple(getattr(nn, f"{name}{dims}d") for name in ("Conv", "ConvTranspose") for dims in "123")  # type: ignore[assignment]
+KERNEL_OPERATORS += tuple(getattr(nn, f"{name}{dims}d") for name in ("Conv", "ConvTranspose") for dims in "123")
 """The stock modules whose operators have a rule here."""
 
 RULES: dict[Any, Callable[..., Any]] = {

@@ -21,7 +21,8 @@ def states(others: Iterable[object]) -> list[object]:
 
 @functools.cache
 def _global_memories(numpy: Any) -> list[tuple[Any, ...]]:
-    return [_memories(f.__self__) for f in (random.random, *([numpy.random_sample] if numpy else ()))]  # type: ignore[attr-defined]
+    functions: list[Any] = [random.random, *([numpy.random_sample] if numpy else ())]
+    return [_memories(function.__self__) for function in functions]
 
 
 def _memories(generator: Any) -> tuple[Any, ...]:

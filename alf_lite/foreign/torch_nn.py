@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite._torch import has_global_hooks
 from alf_lite.core.guards import Guard, guard_of
 from alf_lite.core.plans import Planner, run_planned
-from alf_lite.core.record import WRITES, Writes, has_global_hooks, member_type, shape_of
+from alf_lite.core.record import WRITES, Writes, member_type, shape_of
 from alf_lite.core.registry import FUSERS, KERNELS, PAIRS, STOCK_TYPES, fuse_activation, fuse_dropout, fuse_norm
 from alf_lite.core.stages import Run, run_stages, stages_of
 from alf_lite.core.values import check_members, map_tensors

@@ -23,9 +23,10 @@ from alf_lite.core.values import SCALARS, MemberList, Shared, join, leaves_in, m
 from alf_lite.foreign.arguments import Call
 from alf_lite.foreign.journal import IN_PLACE, STORES
 from alf_lite.foreign.operators import RULES, Unbatchable, escape
-from alf_lite.foreign.views import NOT_STATE
+from alf_lite.foreign.parts import NOT_STATE
 from alf_lite.specs import TensorSpec
 
+_NO_TENSOR: Any = None
 _CONTAINERS = (list, dict, set, deque)
 
 
@@ -153,7 +154,7 @@ class _Mode(TorchFunctionMode):
         self.unread = [x for x in self.unread if not _among(x, tensors)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, first = _WRITERS.get(func), args[0] if args else None
+        name, first = _WRITERS.get(func), args[0] if args else _NO_TENSOR
         if name is None and self.unread:
             self.note_reading(tensors_in(list(args)))
         elif name is not None and (_among(first, self.parts) or _among(first, self.arguments)):

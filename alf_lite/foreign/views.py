@@ -3,7 +3,6 @@
 import enum
 import functools
 import itertools
-import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from alf_lite import _torch
-from alf_lite.core.comparison import BOOKKEEPING, is_generator, same
+from alf_lite._torch import CALL_HOOKS
+from alf_lite.core.comparison import is_generator, same
 from alf_lite.core.graph import (
     ABSENT,
     FSDP_PREFIX,
-    STRUCTURE,
     PerMember,
     is_optimiser,
     link_weights,
@@ -25,57 +24,20 @@ from alf_lite.core.graph import (
     without_axis,
 )
 from alf_lite.core.guards import Guard, Plans, facts_of, guard_of
-from alf_lite.core.record import CALL_HOOKS, is_ours, member_type, record_of, shape_of
+from alf_lite.core.record import is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import is_known
 from alf_lite.foreign.journal import storages_of
 from alf_lite.foreign.objects import ATOMS, Copier, Differing, Snapshot, has_hidden_state, is_array, shallow_copy, walk
 from alf_lite.foreign.operators import Refusal, Unbatchable
+from alf_lite.foreign.parts import NOT_STATE, LazyAttributes, Part
 from alf_lite.foreign.torch_nn import VIEW_FORWARDS
 
-NOT_STATE = {*vars(nn.Module()), *BOOKKEEPING, "ensemble_shape", "forward", "flatten_parameters"} - {"training"}
 # An attribute with more parts, or an array with more bytes, is copied only if the code reads it.
 _MANY_PARTS, _MANY_BYTES = 1000, 1 << 16
 # Stacking more tensors of attributes than this, at every call, would be slower than the loop.
 _MAX_STACKED = 256
 # A stand-in cannot notice `is`.
 _COMPARED_BY_IDENTITY = (bool, enum.Enum, type, types.FunctionType, types.BuiltinFunctionType)
-
-
-class Part:
-    """The view of one node, with what is needed to tell whether the node or the view has changed."""
-
-    def __init__(self, node: nn.Module, view: nn.Module) -> None:
-        self.node: Callable[[], Any] = weakref.ref(node)  # the node may own the views
-        self.view, self.children = view, dict(node._modules)
-        self.helpers: dict[str, tuple[Any, Snapshot]] = {}
-        """The view's copy of each attribute that holds state."""
-        self.originals: list[Snapshot] = []
-        self.source, self.is_stale, self.is_restless = guard_of([node]), False, False
-
-    def settle(self) -> None:
-        """Take what the view holds now as unchanged."""
-        self.before, self.guard = entries(self.view), guard_of([self.view], tensors=False)
-        self.hooks = {name: dict(vars(self.view)[name]) for name in CALL_HOOKS}
-
-    def is_current(self) -> bool:
-        """Whether the node is as it was when the view was made."""
-        return not self.is_stale and self.source.holds() and all(map(Snapshot.holds, self.originals))
-
-    def changes(self, written: set[object]) -> list[str]:
-        """The names that the code has assigned or deleted, or whose contents it has changed."""
-        names = [
-            name
-            for name, (_, snapshot) in self.helpers.items()
-            if not snapshot.holds() or (written and not written.isdisjoint(storages_of(snapshot.tensors)))
-        ]
-        if not self.guard.holds():
-            names += changed_entries(self.before, self.view)
-            names += [name for name, hooks in self.hooks.items() if vars(self.view)[name].keys() - hooks.keys()]
-        return names
-
-    def read(self, name: str) -> Any:
-        """The view's value for a name."""
-        return entries(self.view).get(name, self.helpers.get(name, (ABSENT,))[0])
 
 
 class Views:
@@ -104,6 +66,7 @@ class Views:
         self.functions: set[Any] = set()
         self.failure: Exception | None = None
         self.mode: Any = None
+        self.storages: set[object] | None = None
         self._start_copying()
         self.roots = [self.view(root) for root in roots]
         self._finish_loading()
@@ -179,7 +142,7 @@ class Views:
 
     def _start_copying(self) -> None:
         self.copier, self.stacked = Copier(functools.partial(Views._leaf, weakref.proxy(self))), 0
-        self.storages: set[object] | None = None
+        self.storages = None
         self.loading: list[tuple[Part, dict[str, Any]]] = []
 
     def _tensor(self, tensor: Tensor) -> Tensor:
@@ -227,7 +190,7 @@ class Views:
                     vars(view)[name] = own
             if lazy:
                 reveal = functools.partial(Views._reveal, weakref.proxy(self), weakref.proxy(part))
-                vars(view)["_modules"] = _LazyAttributes(view._modules, lazy, reveal)
+                vars(view)["_modules"] = LazyAttributes(view._modules, lazy, reveal)
             if self.prepare is not None:
                 self.prepare(weakref.proxy(self), part.node(), view)
             part.settle()
@@ -263,6 +226,11 @@ class Views:
         if all(other is first for other in others):
             if isinstance(first, nn.Module) and id(first) in self.parts:
                 return self.view(first)
+            if isinstance(first, nn.Module) and any(id(node) in self.parts for node in first.modules()):
+                group = object.__new__(type(first))  # an unregistered container of registered parts
+                children = {name: self._leaf(child) for name, child in first._modules.items()}
+                vars(group).update(vars(first), _modules=children)
+                return group
             if isinstance(first, Tensor):
                 if id(first) in self.tensors:
                     return self._tensor(first)
@@ -281,40 +249,6 @@ class Views:
                 raise Unbatchable("it reads a setting that differs between the members")
             return Differing((first, *others))
         return shallow_copy(first) if is_array(first) or has_hidden_state(first) else first
-
-
-class _LazyAttributes(dict[str, Any]):
-    """A view's table of children. ``nn.Module`` looks here for a missing attribute, which is then made."""
-
-    def __init__(self, children: dict[str, Any], lazy: dict[str, Any], reveal: Callable[[str, Any], Any]) -> None:
-        super().__init__(children)
-        self.lazy, self.reveal = lazy, reveal
-        self.revealed: dict[str, Any] = {}
-
-    def __contains__(self, name: Any) -> bool:
-        if name not in self.lazy or sys._getframe(1).f_code.co_name != "__getattr__":
-            return super().__contains__(name)
-        if name not in self.revealed:
-            self.revealed[name] = self.reveal(name, self.lazy[name])
-        return self.revealed[name] is not ABSENT
-
-    def __missing__(self, name: str) -> Any:
-        return self.revealed[name]
-
-
-def entries(module: nn.Module) -> dict[str, Any]:
-    """A node's attributes, tensors and children, by name."""
-    state = module.__dict__
-    found = {name: value for name, value in state.items() if name not in NOT_STATE}
-    for table in STRUCTURE:
-        found.update(state[table])
-    return found
-
-
-def changed_entries(before: dict[str, Any], module: nn.Module) -> list[str]:
-    """The names that have been assigned or deleted since ``entries`` returned ``before``."""
-    after = entries(module)
-    return [name for name in before | after if before.get(name, ABSENT) is not after.get(name, ABSENT)]
 
 
 def _do_nothing() -> None:

@@ -101,8 +101,8 @@ class Foreign(Batched):
         return planner.opaque(call_child, self, x) if y is NotImplemented else (y, kernel)  # type: ignore[return-value]
 
     def _planned_parts(self) -> list[Any] | None:
-        is_sequence = kernel_for(self) is torch_nn.sequential
-        return [stage.target for stage in stages_of(list(self._modules.values()))] if is_sequence else None
+        steps: list[Any] = list(self._modules.values())
+        return [stage.target for stage in stages_of(steps)] if kernel_for(self) is torch_nn.sequential else None
 
     def _get_name(self) -> str:
         return str((self._record.member_type or Foreign).__name__)

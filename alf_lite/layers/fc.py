@@ -1,6 +1,7 @@
 """The fully connected layer."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,7 +95,7 @@ class FC(Affine):
 
     def _fuse(self, blocks: list[Block]) -> bool:
         """Add this layer to a chain, if all of it fuses."""
-        weights = self._parameters
+        weights: dict[str, Any] = self._parameters
         if "weight" not in weights or "bias" not in weights:  # a hook computes it, as in spectral_norm and prune
             return False
         own = [Block(weights["weight"], weights["bias"])]

@@ -164,7 +164,7 @@ def _as_index(indices: Any, n: int) -> Tensor:
     # Reading the values would synchronise with a GPU. There, indexing checks them and takes negative ones.
     if index.is_cpu and type(index) is Tensor and is_eager() and len(index):
         low, high = index.aminmax()
-        if check_indices([low.item(), high.item()], n)[0] == low.item():
+        if check_indices([int(low), int(high)], n)[0] == int(low):
             return index
     return torch.where((index < 0) & (index >= -n), index + n, index) if index.is_cpu else index
 

@@ -13,9 +13,9 @@ from alf_lite.core.record import is_hooked, record_of, shape_of
 from alf_lite.core.registry import KERNELS, is_known
 from alf_lite.core.values import map_tensors
 from alf_lite.foreign.arguments import ensembles_in
-from alf_lite.foreign.journal import LISTENER, Journal, storages_of
+from alf_lite.foreign.journal import LISTENER, Journal, storage_of, storages_of
 from alf_lite.foreign.mutations import store
-from alf_lite.foreign.views import changed_entries, entries
+from alf_lite.foreign.parts import changed_entries, entries
 from alf_lite.kernels.context import is_eager
 
 Indices = Callable[[], Sequence[int]]
@@ -56,12 +56,14 @@ class Subset:
 
     def written_in_place(self) -> list[tuple[nn.Module, str, Tensor]]:
         """The node, name and new values of each tensor that has been written into and not replaced."""
-        found, eager = [], is_eager()
+        found: list[tuple[nn.Module, str, Any]] = []
+        eager = is_eager()
         for node, view, before in self.writers:
-            for name, new in {**(view._parameters if eager else {}), **view._buffers}.items():
+            tensors: dict[str, Any] = {**(view._parameters if eager else {}), **view._buffers}
+            for name, new in tensors.items():
                 if new is not None and new is before.get(name):
                     is_written = name in view._buffers and (_keeps_statistics(node) or torch.compiler.is_compiling())
-                    if is_written or (self.written and not self.written.isdisjoint(storages_of([new]))):
+                    if is_written or (self.written and storage_of(new) in self.written):
                         found.append((node, name, new))
         return found
 

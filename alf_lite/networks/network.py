@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from alf_lite import _torch, nest
+from alf_lite._torch import has_global_hooks
 from alf_lite.core.graph import blank_member, same_generators, scratch_copy
 from alf_lite.core.initialisation import Init
 from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.plans import Planner, run_planned
-from alf_lite.core.record import WRAPPERS, has_global_hooks, is_hooked, member_type, needs_wrapper
+from alf_lite.core.record import WRAPPERS, is_hooked, member_type, needs_wrapper
 from alf_lite.core.stacking import fresh_copy
 from alf_lite.core.stages import Run
 from alf_lite.core.values import check_members, map_tensors, tensors_in

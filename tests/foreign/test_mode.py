@@ -391,3 +391,17 @@ def test_the_autocast_lists_are_torchs(macro, ours):
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text(encoding="utf-8")
     names = re.findall(r"_\(([a-z]\w+)", header.split(f"#define AT_FORALL_{macro}(_)")[1].split("\n\n")[0])
     assert names and set(names) <= ours
+
+
+def test_an_unregistered_container_of_registered_parts():
+    """TorchRL's actors keep one."""
+
+    def build():
+        module = Custom(lambda m, x: m.both(x), other=nn.Linear(4, 2))
+        vars(module)["both"] = nn.Sequential(module.fc, module.other)
+        return module
+
+    x = randn(3, 4)
+    ensemble = assert_runs("vmap", build, x)
+    for got in (member(ensemble, 1)(x[:, 1]), call_members(ensemble, [1], x[:, [1]])[:, 0]):
+        torch.testing.assert_close(got, ensemble(x)[:, 1])
