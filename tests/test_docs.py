@@ -18,6 +18,8 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     """A ``gin`` block that starts with ``# name.gin`` is saved under that name. ``pycon`` blocks are doctests."""
+    for library in re.findall(r"^from (stable_baselines3|torchrl)\b", page.read_text(encoding="utf-8"), re.MULTILINE):
+        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     script = types.ModuleType(f"manual_{page.stem}".replace("-", "_"))
