@@ -101,7 +101,7 @@ def _check_initialisation(source: Any, module: nn.Module, n: int, init: Init | N
             generator.manual_seed(seed)
         ensembles.append(make_parallel(source, n, init))
     first, again, other = map(_tensors, ensembles)
-    with _law("4, independent draws"):
+    with _law("4, independent members"):
         _close(module.state_dict(), before.state_dict(), "the module before and after make_parallel", exact=True)
         _close(again, first, "two ensembles from one seed", exact=True)
         for key, values in first.items():
