@@ -167,7 +167,11 @@ def deliver(outcome: Outcome, given: Sequence[Arguments], results: Sequence[Any]
             if any(journal.arguments.get(storage_of(outcome.current(copy))) in is_meant for _, copy, _ in copies):
                 target, _, has_members = copies[0]
                 whole = outcome.stacked(*[copy for _, copy, _ in copies])
+                others = [x for x, _, _ in first.tensors if x is not target and storage_of(x) is storage_of(target)]
+                before = [x.detach().clone() for x in others]
                 _write_tensor(outcome, target.movedim(first.axis, 0) if has_members else target.expand_as(whole), whole)
+                if not all(torch.allclose(x, old, 0, 0, True) for x, old in zip(others, before, strict=True)):
+                    raise Refusal("the members store into an argument that overlaps another; pass a clone of one")
         for copies in zip(*[own.containers for own in given], strict=True):
             _write_container(outcome, copies, convert)
         for copies in zip(*[own.lists for own in given], strict=True):

@@ -26,35 +26,33 @@ from alf_lite.foreign import loop, vmap
 from alf_lite.foreign.arguments import Call, Inputs
 from alf_lite.foreign.fusion import Escaped
 from alf_lite.foreign.journal import storage_of
-from alf_lite.foreign.mentions import is_function_class, mentions, mentions_of_class, names_in_method
+from alf_lite.foreign.mentions import is_function_class, mentions, mentions_of_class, names_in, names_in_method
 from alf_lite.foreign.mutations import Outcome
 from alf_lite.foreign.objects import Snapshot, fill
 from alf_lite.foreign.operators import Refusal, Unbatchable, escape
+from alf_lite.foreign.side_effects import SEEDERS
 from alf_lite.foreign.views import Views
 from alf_lite.kernels.context import is_recording
 
 _MAY_LOOP = (nn.LSTM, nn.GRU, nn.Embedding, nn.RReLU)
 
 
-_SEEDERS = {"manual_seed", "set_rng_state"}
-
-
 class LoopWarning(UserWarning):
     """A module could not be batched, so its members run one after another."""
 
 
-def run(call: Call, method: str = "forward") -> Any:
+def run(call: Call) -> Any:
     """Run a call under vmap if that is right, and otherwise in the loop."""
     module = call.roots[0]
     if is_recording():  # vmap does not survive export
         return loop.run(call)
-    reason = reason_to_loop(module, method)
+    reason = reason_to_loop(module)
     if reason is None:
         try:
             result = vmap.run(call, _prepare)
         except Escaped:
             record_of(module).runs.fuses = False
-            return run(call, method)
+            return run(call)
         except Exception as error:
             reason = _explain(error)
         else:
@@ -63,13 +61,11 @@ def run(call: Call, method: str = "forward") -> Any:
     return _loop(call, reason)
 
 
-def reason_to_loop(node: nn.Module, method: str = "forward") -> str | None:
+def reason_to_loop(node: nn.Module) -> str | None:
     """What rules out vmap for a node before anything has run."""
     hooks = record_of(node).hooks
     if not _torch.HAS_VMAP:
         return "this version of torch has no vmap that can be used"
-    if not _SEEDERS.isdisjoint(names_in_method(member_type(node), method)):
-        return "it seeds a random generator"
     if "forward" in hooks:
         return "its forward was replaced"
     # torch's own hooks only compute a weight. A user's may keep what it sees, which must be a real tensor.
@@ -102,6 +98,8 @@ def _prepare(views: Views, node: nn.Module, view: nn.Module) -> None:
             views.functions.add(found)
         else:
             views.generators[id(found)] = found
+    named = [names_in(f.__code__, f.__globals__) for f in codes if isinstance(f, types.FunctionType)]
+    views.may_seed |= any(SEEDERS & names for names in (*named, names_in_method(type(view), "forward")))
     kind = member_type(node)
     if shape_of(view) and "_added_hooks" in vars(node):
         raise Unbatchable("it has hooks")

@@ -14,7 +14,7 @@ from alf_lite.core.values import join, map_tensors
 from alf_lite.foreign.arguments import Arguments, Call, deliver
 from alf_lite.foreign.journal import FREEZERS, IS_LEAF, Journal, storage_of
 from alf_lite.foreign.mutations import Outcome
-from alf_lite.foreign.saving import check_not_saving
+from alf_lite.foreign.side_effects import check_not_saving
 from alf_lite.foreign.views import Views
 from alf_lite.kernels.context import is_eager, is_recording
 

@@ -1,5 +1,6 @@
 """Finds the global objects that some code names, without running it."""
 
+import dis
 import functools
 import inspect
 import sys
@@ -27,12 +28,14 @@ def mentions(code: Any) -> tuple[Any, ...]:
 mentions_of_class: Callable[[type], tuple[Any, ...]] = functools.lru_cache(1024)(mentions)
 
 
-@functools.lru_cache(4096)
-def names_in_method(cls: type, method: str) -> set[str]:
+def _names_in_method(cls: type, method: str) -> set[str]:
     """``names_in`` for a method, which may call the class's other methods."""
     function = inspect.unwrap(getattr(cls, method, None))  # type: ignore[arg-type]
     is_users = isinstance(function, types.FunctionType) and _is_users(function)
     return names_in(function.__code__, function.__globals__, cls) if is_users else set()
+
+
+names_in_method: Callable[[type, str], set[str]] = functools.lru_cache(4096)(_names_in_method)
 
 
 def names_in(code: types.CodeType, scope: dict[str, Any], cls: type = object) -> set[str]:
@@ -78,7 +81,10 @@ def _named(value: Any) -> Iterator[Any]:
 
 @functools.lru_cache(4096)
 def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*[_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)])
+    deletes = {"delattr"} if dis.opmap["DELETE_ATTR"] in code.co_code[::2] else set()
+    return deletes.union(
+        code.co_names, *[_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    )
 
 
 def _is_users(definition: Any) -> bool:

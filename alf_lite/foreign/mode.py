@@ -15,7 +15,7 @@ from alf_lite.foreign import autocast
 from alf_lite.foreign.fusion import FUSABLE, Fusion
 from alf_lite.foreign.journal import FREEZERS, IS_LEAF, LISTENER, Journal, may_write, storage_of, targets, unwrapped
 from alf_lite.foreign.operators import RULES, Unbatchable, escape
-from alf_lite.foreign.saving import check_not_saving
+from alf_lite.foreign.side_effects import check_not_saving
 from alf_lite.foreign.views import Views
 
 Handler = Callable[["AsIfPlain", Any, Any, dict[str, Any]], Any]

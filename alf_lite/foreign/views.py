@@ -27,6 +27,7 @@ from alf_lite.core.guards import Guard, Plans, facts_of, guard_of
 from alf_lite.core.record import is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import is_known
 from alf_lite.foreign.journal import storages_of
+from alf_lite.foreign.mentions import names_in, names_in_method
 from alf_lite.foreign.objects import ATOMS, Copier, Differing, Snapshot, has_hidden_state, is_array, shallow_copy, walk
 from alf_lite.foreign.operators import Refusal, Unbatchable
 from alf_lite.foreign.parts import NOT_STATE, LazyAttributes, Part
@@ -66,6 +67,7 @@ class Views:
         self.functions: set[Any] = set()
         self.failure: Exception | None = None
         self.mode: Any = None
+        self.may_seed = False
         self.storages: set[object] | None = None
         self._start_copying()
         self.roots = [self.view(root) for root in roots]
@@ -182,7 +184,8 @@ class Views:
             view, lazy = part.view, {}
             for name, value in values.items():
                 can_wait = not (shape_of(view) or hasattr(type(view), name) or name in NOT_STATE)
-                if can_wait and (type(value) is PerMember or _is_costly(value)):
+                is_unread = type(value) is PerMember and not _lists_attributes(view)
+                if can_wait and (is_unread or _is_costly(value[0] if type(value) is PerMember else value)):
                     lazy[name] = vars(view).pop(name)
                 elif (own := self._copy_attribute(part, name, value)) is ABSENT:
                     del vars(view)[name]
@@ -257,6 +260,13 @@ def _do_nothing() -> None:
 
 def _holds_state(name: str) -> bool:
     return name not in ("_record", "_added_hooks") and not name.startswith(FSDP_PREFIX)
+
+
+def _lists_attributes(view: nn.Module) -> bool:
+    """Whether a view's code may look for an attribute in a way that would miss one which is made only when read."""
+    functions = [value for value in vars(view).values() if isinstance(value, types.FunctionType)]
+    named = [names_in_method(type(view), "forward"), *[names_in(f.__code__, f.__globals__) for f in functions]]
+    return any(not names.isdisjoint(("vars", "__dict__", "delattr")) for names in named)
 
 
 def _is_costly(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Runs foreign code on all members at once, under ``torch.vmap``."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -18,8 +19,11 @@ from alf_lite.foreign.journal import storage_of
 from alf_lite.foreign.mode import AsIfPlain
 from alf_lite.foreign.mutations import Outcome
 from alf_lite.foreign.operators import Refusal, Unbatchable
+from alf_lite.foreign.side_effects import seedings, watching_calls
 from alf_lite.foreign.views import Views
 from alf_lite.kernels.context import is_eager
+
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 def run(call: Call, prepare: Any) -> Any:
@@ -75,9 +79,11 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
     mode.generators = arguments.generators
     random_states = randomness.states([*arguments.generators, *views.generators.values()])
     _torch.forget_parametrised_values()
+    seeded = seedings[0]
     _torch.push_function_mode(mode)
     try:
-        result = functions.batching(views, call.invoke, views.roots[0], arguments.inputs)
+        with watching_calls() if views.may_seed else _NO_CONTEXT:
+            result = functions.batching(views, call.invoke, views.roots[0], arguments.inputs)
     except Exception as error:
         if mode.fusion.steps:  # the error may come of a placeholder
             raise Escaped from error
@@ -91,6 +97,8 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
         raise Refusal("some members alone cannot freeze a weight for good; do that on the ensemble")
     if views.failure is not None:  # the code caught it, and went on in a way that a plain module would not
         raise views.failure
+    if seedings[0] != seeded:
+        raise Unbatchable("it seeds a random generator")
     if randomness.states([*arguments.generators, *views.generators.values()]) != random_states:
         raise Unbatchable("it draws random numbers outside torch")
     outcome = Outcome(mode.n, [views], mode, mode.stacked, mode.current)

@@ -30,9 +30,10 @@ from alf_lite.foreign import dispatch, loop, torch_nn, tracing
 from alf_lite.foreign.arguments import Call, Inputs, ensembles_in
 from alf_lite.foreign.journal import Journal
 from alf_lite.foreign.mentions import names_in_method
-from alf_lite.foreign.saving import SAVERS, refusing_to_save
+from alf_lite.foreign.side_effects import SAVERS, SEEDERS, watching_calls
 
 Self = TypeVar("Self", bound="Foreign")
+_WATCHED = SAVERS | SEEDERS
 
 
 class Foreign(Batched):
@@ -47,7 +48,7 @@ class Foreign(Batched):
             raise AttributeError(f"this ensemble of {self._get_name()} has no attribute {name!r}")
         found = getattr(kind, name)
         if isinstance(found, (property, functools.cached_property)):
-            return _run(self, lambda member, _: getattr(member, name), ((), {}), name, axis=0)
+            return _run(self, lambda member, _: getattr(member, name), ((), {}), axis=0)
         return Method(self, name) if inspect.isfunction(found) else found
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -186,7 +187,7 @@ def _dispatch(module: Foreign, method: str, args: tuple[Any, ...], kwargs: dict[
     kernel = kernel_for(module) if method == "forward" else None
     result = NotImplemented if kernel is None else _on_kernel(module, kernel, args, kwargs)
     if result is NotImplemented:
-        return _run(module, functools.partial(_invoke, method), (args, kwargs), method)
+        return _run(module, functools.partial(_invoke, method), (args, kwargs))
     if not torch.compiler.is_compiling():
         module._record.runs.note(Way.KERNEL)
     return result
@@ -205,13 +206,13 @@ def _on_kernel(module: Foreign, kernel: Callable[..., Any], args: Any, kwargs: A
     return map_tensors(lambda y: y.unflatten(min(1, y.ndim - 1), shape), result)
 
 
-def _run(module: Foreign, invoke: Callable[[Any, Inputs], Any], inputs: Inputs, method: str, axis: int = 1) -> Any:
+def _run(module: Foreign, invoke: Callable[[Any, Inputs], Any], inputs: Inputs, axis: int = 1) -> Any:
     call = Call([module, *ensembles_in(inputs, module.ensemble_shape[0])], invoke, inputs, axis)
     # A graph break inside a loop makes torch.compile give up this whole frame, which then runs uncompiled.
     traced = []
     for _ in range(torch.compiler.is_dynamo_compiling()):
         traced.append(tracing.run(call))
-    return traced[0] if traced else _run_uncompiled(call, method)
+    return traced[0] if traced else _run_uncompiled(call)
 
 
 _run_uncompiled = _torch.hidden_from_compiler(dispatch.run)
@@ -221,15 +222,15 @@ def _invoke(method: str, member: Any, inputs: Inputs) -> Any:
     if isinstance(member, Foreign) and not is_hooked(member):  # an ensemble of ensembles, one axis at a time
         return _dispatch(member, method, *inputs)
     function = member if method == "forward" else getattr(member, method)
-    if torch.compiler.is_compiling() or not _may_save(type(member), method, inputs):
+    if torch.compiler.is_compiling() or not _needs_watching(type(member), method, inputs):
         return function(*inputs[0], **inputs[1])
-    with refusing_to_save():
+    with watching_calls():
         return function(*inputs[0], **inputs[1])
 
 
-def _may_save(cls: type, method: str, inputs: Inputs) -> bool:
+def _needs_watching(cls: type, method: str, inputs: Inputs) -> bool:
     has_path = method != "forward" and any(isinstance(v, (str, PathLike)) for v in (*inputs[0], *inputs[1].values()))
-    return has_path or not SAVERS.isdisjoint(names_in_method(cls, method))
+    return has_path or not _WATCHED.isdisjoint(names_in_method(cls, method))
 
 
 def _kept_weights(seen: list[tuple[Any, Any]]) -> bool:
@@ -242,7 +243,7 @@ def _kept_weights(seen: list[tuple[Any, Any]]) -> bool:
 def _for_each_member(module: Self, switch: Callable[[Any], Any]) -> Self:
     """Follow the members' own ``train`` or ``eval``, which may keep a part frozen or turn off their noise."""
     with torch.no_grad():
-        _run_uncompiled(Call([module], lambda member, _: [switch(member), None][1], ((), {})), "train")
+        _run_uncompiled(Call([module], lambda member, _: [switch(member), None][1], ((), {})))
     return module
 
 

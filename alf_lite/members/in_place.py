@@ -72,7 +72,8 @@ def _plan_rows(ensemble: nn.Module, planner: Planner, x: Nest, rows: int) -> tup
     """The view has one member, whose weights differ from row to row."""
 
     def kernel(x: Tensor, blocks: list[Block]) -> Tensor:
-        y = routed(x.squeeze(1), _current.index, blocks)
+        # A pass with gradients takes another way, and checkpointing needs both to draw the same masks.
+        y = None if any(block.dropout for block in blocks) else routed(x.squeeze(1), _current.index, blocks)
         if y is None:
             raise _Declined
         return y.unsqueeze(1)

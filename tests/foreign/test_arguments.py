@@ -72,6 +72,17 @@ def test_different_stores_into_a_shared_tensor_are_refused(share, path):
     assert not cache.any()
 
 
+@both_ways
+def test_a_store_into_an_argument_that_overlaps_another_is_refused(path):
+    ensemble, h = ensemble_of(lambda h, cache, other: assign(h, cache) + other.sum(), path)
+    both = torch.zeros(2, 2, N, 3, 4, dtype=torch.float64)
+    with pytest.raises(ValueError, match="overlaps another"):
+        ensemble(X, both[0], both[0, :, :, 1])
+    assert not both.any()
+    ensemble(X, both[0], both[1])
+    torch.testing.assert_close(both[0, :, :, 1], h)
+
+
 def test_our_containers_give_each_step_a_copy_in_an_ensemble_too():
     def blank(m, x):
         x[:, 0] = 0

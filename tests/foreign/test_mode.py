@@ -150,6 +150,25 @@ def test_unusual_code_equals_its_members_in_whole_and_partial_calls(name, loops)
         )
 
 
+AROUND_THE_MODE = {
+    "seeds in a function": lambda m, x: m.fc(x) + [torch.manual_seed(0), torch.randn(x.shape)][1],
+    "lists its attributes": lambda m, x: m.fc(x) * vars(m).get("helper").gain,
+    "deletes an attribute": lambda m, x: m.fc(x) * (2 if hasattr(m, "helper") and delattr(m, "helper") is None else 3),
+}
+
+
+@pytest.mark.parametrize("name", AROUND_THE_MODE)
+def test_code_that_no_torch_function_shows(name):
+    members = distinct(with_gain(AROUND_THE_MODE[name]))
+    ensemble = stack(members)
+    for _ in range(2):
+        assert_same_call(ensemble, members, randn(3, 4))
+
+
+def test_code_that_could_seed_but_does_not_stays_batched():
+    assert_runs("vmap", lambda: Custom(lambda m, x: m.fc(x) if len(x) else torch.manual_seed(0)), randn(3, 4))
+
+
 def test_only_real_disagreement_loops():
     members = distinct(lambda: Custom(lambda m, x: m.fc(x) if x.sum() > 0 else -x))
     ensemble, x = stack(members), randn(3, 4).abs()

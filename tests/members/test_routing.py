@@ -327,3 +327,15 @@ def test_calls_without_gradients_follow_the_members_and_their_changes():
             results.append((call_members(ensemble, indices, x, count), wanted))
     probes.assert_close(*zip(*results, strict=True))
     assert [member(ensemble, i).calls for i in range(3)] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("function", [call_members, route])
+def test_dropout_is_the_same_with_and_without_gradients(function):
+    """Reentrant checkpointing relies on this."""
+    ensemble = make_parallel(layers.Sequential(layers.FC(4, 16, torch.relu, dropout=0.5), layers.FC(16, 2)), 3)
+    x, results = torch.randn(4, 4, 4), []
+    for mode in (torch.no_grad, torch.enable_grad):
+        torch.manual_seed(1)
+        with mode():
+            results.append(function(ensemble, [2, 0, 1, 2], x))
+    probes.assert_close(*results)

@@ -1,4 +1,7 @@
-"""Refuses a member that saves itself. All members would write one file, and only the last would be in it."""
+"""Notices two things that a member may do outside any torch function: saving a file, and seeding torch's generator.
+
+Saving is refused, as all members would write one file and only the last would be in it. Seeding needs the loop.
+"""
 
 import contextlib
 import inspect
@@ -9,6 +12,9 @@ from types import FrameType
 from alf_lite.foreign.operators import Refusal
 
 SAVERS = {"save", "save_file", "save_model", "savez", "savez_compressed", "dump"}
+SEEDERS = {"manual_seed", "set_rng_state"}
+seedings = [0]
+"""How often watched code has seeded torch's generator."""
 _LIBRARIES = {"torch", "numpy", "safetensors", "joblib", "json"}
 _ADVICE = (
     "the members cannot save themselves, as each would overwrite the last. Save the ensemble with "
@@ -17,8 +23,8 @@ _ADVICE = (
 
 
 @contextlib.contextmanager
-def refusing_to_save() -> Iterator[None]:
-    """Stop a library's ``save`` before it opens its file. This slows Python down, and stands aside for a profiler."""
+def watching_calls() -> Iterator[None]:
+    """Look at each call before it runs. This slows Python down, and stands aside for a profiler."""
     is_free = sys.getprofile() is None
     try:
         if is_free:
@@ -40,7 +46,10 @@ def check_not_saving() -> None:
 
 def _on_call(frame: FrameType, event: str, argument: object) -> None:
     if event == "call":
-        saves = frame.f_code.co_name in SAVERS and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES
+        name = frame.f_code.co_name
+        saves = name in SAVERS and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES
+        if name in SEEDERS and frame.f_globals.get("__name__") == "torch.random":
+            seedings[0] += 1
     else:  # pickle.dump gets a file that is open already
         saves = event == "c_call" and argument is open and not SAVERS.isdisjoint(frame.f_code.co_names)
     if saves:
