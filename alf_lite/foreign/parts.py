@@ -54,7 +54,8 @@ class Part:
 
     def read(self, name: str) -> Any:
         """The view's value for a name."""
-        return entries(self.view).get(name, self.helpers.get(name, (ABSENT,))[0])
+        is_lazy = name in self.helpers and name not in self.before
+        return entries(self.view).get(name, self.helpers[name][0] if is_lazy else ABSENT)
 
 
 class LazyAttributes(dict[str, Any]):
