@@ -8,7 +8,7 @@ from alf_lite.core.registry import register_kernel
 from alf_lite.core.stacking import ensemble_size, member
 from alf_lite.core.values import Shared, make_parallel_input, make_parallel_spec
 from alf_lite.errors import InputError
-from alf_lite.foreign.dispatch import LoopWarning
+from alf_lite.foreign.fallback import LoopWarning
 from alf_lite.members.editing import (
     copy_member,
     flat_parameters,

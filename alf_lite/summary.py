@@ -15,7 +15,8 @@ from alf_lite.core.layer import input_spec
 from alf_lite.core.record import HOLDERS, Way, member_type, record_of, shape_of, uncompiled
 from alf_lite.core.registry import is_known
 from alf_lite.errors import type_name
-from alf_lite.foreign.dispatch import LoopWarning, has_users_kernel, reason_to_loop
+from alf_lite.foreign.children import has_users_kernel
+from alf_lite.foreign.fallback import LoopWarning, reason_to_loop
 from alf_lite.foreign.operators import KERNEL_OPERATORS
 from alf_lite.foreign.wrapper import Foreign, split_method
 from alf_lite.kernels.linear import back_end

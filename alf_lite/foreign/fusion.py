@@ -16,7 +16,7 @@ from alf_lite import _torch
 from alf_lite.core.guards import Plans, facts_of
 from alf_lite.core.plans import kind_of
 from alf_lite.core.registry import fuse_activation, fuse_dropout, fuse_norm
-from alf_lite.foreign.operators import RULES, as_if_new, escape, fused
+from alf_lite.foreign.operators import RULES, Refusal, Unbatchable, as_if_new, escape, fused
 from alf_lite.kernels.activations import FUSED
 from alf_lite.kernels.context import is_watched
 from alf_lite.kernels.linear import Block, prepare
@@ -78,6 +78,12 @@ class Fusion:
                 _torch.swap_tensors(placeholder, self._run(x, blocks))
                 x = placeholder
 
+    def abandon(self, error: Exception) -> None:
+        """Drop what has been put off, after an error. If a placeholder may have caused that, raise ``Escaped``."""
+        was_pending, self.steps = bool(self.steps), []
+        if was_pending and not isinstance(error, (Unbatchable, Refusal)):
+            raise Escaped from error
+
     def _run(self, x: Tensor, blocks: list[Block]) -> Tensor:
         """As ``escape`` with the rule for ``fused``, in fewer steps. Empties ``blocks``."""
         if not blocks:
@@ -111,6 +117,11 @@ class Fusion:
             return None
         inner, axis = _torch.unwrap_batched(weight, self.level)
         return inner if axis == 0 else inner.expand(self.n, *inner.shape) if axis is None else inner.movedim(axis, 0)
+
+
+def can_fuse() -> bool:
+    """Not under activation checkpointing, whose two passes must do the same even if the first finds an escape."""
+    return _torch.CAN_FUSE_CALLS and not _torch.may_be_checkpointing()
 
 
 def _linear(whole: Any, blocks: list[Block], weight: Tensor, bias: Tensor | None = None) -> bool:

@@ -14,7 +14,7 @@ from alf_lite.core.layer import Lambda
 from alf_lite.core.record import member_type, record_of, shape_of
 from alf_lite.foreign import functions, randomness
 from alf_lite.foreign.arguments import Arguments, Call, deliver
-from alf_lite.foreign.fusion import Escaped
+from alf_lite.foreign.fusion import can_fuse
 from alf_lite.foreign.journal import storage_of
 from alf_lite.foreign.mode import AsIfPlain
 from alf_lite.foreign.mutations import Outcome
@@ -44,9 +44,7 @@ def run(call: Call, prepare: Any) -> Any:
             views = None if plans is None else plans.pop(kind, None)
             if views is None or not views.refresh():
                 views = Views(call.roots, functools.partial(_mapped, shape[0], level), None, prepare)
-            mode = views.mode = AsIfPlain(
-                views, shape[0], level, eager and _torch.CAN_FUSE_CALLS and record_of(module).runs.fuses
-            )
+            mode = views.mode = AsIfPlain(views, shape[0], level, eager and can_fuse() and record_of(module).runs.fuses)
             result = _attempt(call, views, mode, eager)
         finally:
             _torch.unwind(outside)
@@ -85,8 +83,7 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
         with watching_calls() if views.may_seed else _NO_CONTEXT:
             result = functions.batching(views, call.invoke, views.roots[0], arguments.inputs)
     except Exception as error:
-        if mode.fusion.steps:  # the error may come of a placeholder
-            raise Escaped from error
+        mode.fusion.abandon(error)
         raise
     finally:
         _torch.forget_parametrised_values()

@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import gc
 import inspect
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from os import PathLike
@@ -13,11 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from alf_lite import _torch
 from alf_lite.core import axes
-from alf_lite.core.graph import PerMember, attributes, blank_member, differs_by_member, merged
+from alf_lite.core.graph import attributes, blank_member, differs_by_member, merged
 from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.origins import note_setting
 from alf_lite.core.plans import Planner
@@ -26,9 +23,9 @@ from alf_lite.core.registry import KERNELS
 from alf_lite.core.stages import Run, stages_of
 from alf_lite.core.values import check_members, map_shared, map_tensors
 from alf_lite.errors import locate
-from alf_lite.foreign import dispatch, loop, torch_nn, tracing
+from alf_lite.foreign import dispatch, torch_nn, tracing
+from alf_lite.foreign.apply import apply_to_members
 from alf_lite.foreign.arguments import Call, Inputs, ensembles_in
-from alf_lite.foreign.journal import Journal
 from alf_lite.foreign.mentions import names_in_method
 from alf_lite.foreign.side_effects import SAVERS, SEEDERS, watching_calls
 
@@ -68,28 +65,7 @@ class Foreign(Batched):
         return _for_each_member(self, lambda member: member.eval())
 
     def apply(self: Self, fn: Callable[[nn.Module], object]) -> Self:
-        def invoke(member: nn.Module, inputs: Inputs) -> None:
-            hooks = RemovableHandle.next_id
-            member.apply(fn)  # type: ignore[arg-type]
-            seen.extend(
-                (weakref.ref(part), weakref.ref(p)) for part in member.modules() for p in part.parameters(False)
-            )
-            if RemovableHandle.next_id != hooks:
-                raise ValueError("apply works on passing views of the members; register hooks on ensemble.modules()")
-
-        if any(hasattr(parameter, "device_mesh") for parameter in self.parameters()):
-            raise ValueError("apply cannot reach members that are sharded over processes; apply it before sharding")
-        seen: list[tuple[weakref.ref[nn.Module], weakref.ref[nn.Parameter]]] = []
-        before = {node: dict(vars(node)) for node in self.modules()}
-        with torch.no_grad():
-            loop.run(Call([self], invoke, ((), {})))
-        for node, old in before.items():
-            for name, value in list(vars(node).items()):
-                if value is not old.get(name) and type(value) is not PerMember:
-                    note_setting(node, name, value)
-        is_nested = isinstance(_torch.top_function_mode(), Journal)  # that journal holds weights too
-        if not is_nested and _kept_weights(seen):
-            raise ValueError("the weights that apply shows get no gradients; collect them from ensemble.parameters()")
+        apply_to_members(self, fn)
         return self
 
     def _prepare(self, planner: Planner, x: Any) -> tuple[Any, Run]:
@@ -233,17 +209,10 @@ def _needs_watching(cls: type, method: str, inputs: Inputs) -> bool:
     return has_path or not _WATCHED.isdisjoint(names_in_method(cls, method))
 
 
-def _kept_weights(seen: list[tuple[Any, Any]]) -> bool:
-    """Whether something holds a view's weight, though not its layer, given weak references to both."""
-    if any(part() is None and weight() is not None for part, weight in seen):
-        gc.collect()
-    return any(part() is None and weight() is not None for part, weight in seen)
-
-
 def _for_each_member(module: Self, switch: Callable[[Any], Any]) -> Self:
     """Follow the members' own ``train`` or ``eval``, which may keep a part frozen or turn off their noise."""
     with torch.no_grad():
-        _run_uncompiled(Call([module], lambda member, _: [switch(member), None][1], ((), {})))
+        _run_uncompiled(Call([module], lambda member, _: switch(member), ((), {})))
     return module
 
 

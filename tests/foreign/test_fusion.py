@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from alf_lite import make_parallel
 from alf_lite.foreign import fusion
@@ -84,3 +85,15 @@ def test_dropout_between_layers_is_drawn_once_and_for_each_member():
     h, y, _ = ensemble(torch.ones(500, N, 4))
     torch.testing.assert_close(y, ensemble.fc(h))
     assert ((h[:, 0] == 0) == (h[:, 1] == 0)).float().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_first_call_under_checkpointing_draws_the_same_masks_twice(reentrant):
+    def forward(m, x):
+        return Doubled.apply(m.fc(F.dropout(x, 0.5)))
+
+    ensemble, x = make_parallel(lambda: Custom(forward), N), torch.ones(50, N, 4, requires_grad=True)
+    y = checkpoint(ensemble, x, use_reentrant=reentrant)
+    y.sum().backward()
+    # The output is linear in the input, and the Function's gradient is 1.5 times its slope.
+    torch.testing.assert_close((x.grad * x).sum(2) / 1.5, (y - 2 * ensemble.fc.bias).sum(2))
