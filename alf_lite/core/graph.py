@@ -191,15 +191,16 @@ def without_axis(index: int | None, unhook: Container[nn.Module] = ()) -> Edit:
             for name in [name for name, value in state.items() if value is ABSENT]:
                 del state[name]
         record: Record = state["_record"]
-        if record.inner is not None:
-            state.update({"ensemble_shape": state["ensemble_shape"][1:], "_record": record.inner})
+        inner_shape = state["ensemble_shape"][1:]  # a merged view has fewer axes than records
+        if inner_shape:
+            state.update({"ensemble_shape": inner_shape, "_record": record.inner})
         else:
             del state["ensemble_shape"], state["_record"]
             bare = [name for name in record.tensor_attributes if name in state["_buffers"]]
             if bare:
                 state.update({name: state["_buffers"].pop(name) for name in bare})
                 state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"] - set(bare)
-        if record.inner is not None and not record.wraps:
+        if inner_shape and not record.wraps:
             return type(node)
         for name, value in record.hooks.items():
             state[name] = OrderedDict({**value, **state[name]}) if name in CALL_HOOKS else value

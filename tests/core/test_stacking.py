@@ -17,7 +17,7 @@ from torch import nn
 
 from alf_lite import copy_member, ensemble_size, join, make_parallel, member, reset_members, select, set_member, stack
 from alf_lite.core.comparison import same
-from alf_lite.core.graph import PerMember
+from alf_lite.core.graph import PerMember, merged
 from alf_lite.layers import FC, Sequential
 from tests.by_member import Custom, N, assert_runs, assert_same_call, randn
 
@@ -364,3 +364,9 @@ def test_members_that_could_not_be_independent(message):
 def test_closure_over_constants_is_fine():
     scale, activation = torch.tensor([1.0, -2.0]), nn.ReLU()
     assert make_parallel(lambda x: activation(x * scale), 2)(torch.ones(1, 2, 2)).tolist() == [[[1, 0], [1, 0]]]
+
+
+def test_a_view_with_merged_axes_can_be_printed():
+    """The exporter of torch 2.11 prints each view that it meets."""
+    layer = FC(4, 3, use_bn=True)
+    assert repr(merged(layer.make_parallel(2).make_parallel(3))) == repr(layer.make_parallel(6))
