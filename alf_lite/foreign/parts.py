@@ -9,10 +9,7 @@ from torch import nn
 
 from alf_lite._torch import CALL_HOOKS
 from alf_lite.core.comparison import BOOKKEEPING
-from alf_lite.core.graph import (
-    ABSENT,
-    STRUCTURE,
-)
+from alf_lite.core.graph import ABSENT, STRUCTURE, attributes
 from alf_lite.core.guards import guard_of
 from alf_lite.foreign.journal import storages_of
 from alf_lite.foreign.objects import Snapshot
@@ -79,7 +76,7 @@ class LazyAttributes(dict[str, Any]):
 
 def entries(module: nn.Module) -> dict[str, Any]:
     """A node's attributes, tensors and children, by name."""
-    state = module.__dict__
+    state = attributes(module)
     found = {name: value for name, value in state.items() if name not in NOT_STATE}
     for table in STRUCTURE:
         found.update(state[table])
