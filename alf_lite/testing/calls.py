@@ -1,8 +1,6 @@
 """Calls an ensemble or a member in the same way, and records what came of it."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,8 +22,8 @@ def observe(module: nn.Module, inputs: Any, method: str) -> tuple[Any, dict[str,
     leaves = map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point() and x.ndim > 0), inputs)
     # Plain foreign code may write into its input. Ours, and any ensemble, gets the caller's own tensors.
     protected = isinstance(module, Layer) or hasattr(module, "ensemble_shape")
-    with _differentiable_recurrence(module):
-        outputs = plain_values(run(module, leaves if protected else map_tensors(clone, leaves), method))
+    _allow_backward(module)
+    outputs = plain_values(run(module, leaves if protected else map_tensors(clone, leaves), method))
     weights = {name: p for name, p in module.named_parameters() if p.requires_grad}
     sources = [*(x for x in tensors_in(leaves) if x.requires_grad), *weights.values()]
 
@@ -64,12 +62,11 @@ def run(module: nn.Module, inputs: Any, method: str) -> Any:
     return results
 
 
-@contextlib.contextmanager
-def _differentiable_recurrence(module: nn.Module) -> Iterator[None]:
-    """cuDNN's recurrent layers have no backward pass in eval mode, and never a second one."""
-    is_cudnn = any(isinstance(part, nn.RNNBase) and next(part.parameters()).is_cuda for part in module.modules())
-    with torch.backends.cudnn.flags(enabled=False) if is_cudnn else contextlib.nullcontext():
-        yield
+def _allow_backward(module: nn.Module) -> None:
+    """cuDNN's recurrent layers have no backward pass in eval mode. Training without dropout computes the same."""
+    for part in module.modules():
+        if member_type(part) in (nn.RNN, nn.LSTM, nn.GRU) and not part.training:
+            vars(part).update(training=True, dropout=0.0)
 
 
 def generators_of(module: nn.Module, *tensors: Tensor) -> list[torch.Generator]:

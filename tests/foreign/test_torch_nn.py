@@ -212,3 +212,16 @@ def test_sequential_fuses_without_changing_the_result():
     x = randn(3, 4)
     assert len(ensemble) == 11
     torch.testing.assert_close(ensemble[6:](ensemble[5](ensemble[:5](x))), ensemble(x))
+
+
+@pytest.mark.parametrize("scale", [lambda x: 1, lambda x: x.sum().item()])
+def test_weights_are_flattened_for_cudnn_in_a_member_and_never_in_a_view(scale, monkeypatch):
+    def forward(m, x):
+        m.rnn.flatten_parameters()
+        return m.rnn(x)[0] * scale(x)
+
+    ensemble, flattened = make_parallel(lambda: Custom(forward, rnn=nn.GRU(4, 2)), N), []
+    monkeypatch.setattr(nn.GRU, "flatten_parameters", lambda rnn: flattened.append(rnn))
+    ensemble(torch.randn(3, N, 2, 4))
+    assert not flattened
+    assert [member(ensemble, 0).rnn] == flattened

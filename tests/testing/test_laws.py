@@ -9,6 +9,7 @@ from torch import nn
 
 from alf_lite import Shared, TensorSpec, layers, member, networks, stack
 from alf_lite.testing import assert_parallel_equivalent, laws
+from alf_lite.testing.calls import observe
 
 
 class Gain(layers.Layer):
@@ -190,3 +191,12 @@ def test_several_arguments_keywords_and_init():
 def test_a_module_without_a_spec_needs_an_example():
     with pytest.raises(ValueError, match=r"Conv2D has no input spec; pass example_input"):
         assert_parallel_equivalent(layers.Conv2D(1, 1, 1))
+
+
+def test_recurrent_layers_are_never_differentiated_in_eval_mode(monkeypatch):
+    """cuDNN cannot do that."""
+    modes, gru = [], torch.gru
+    monkeypatch.setattr(torch._VF, "gru", lambda *args: modes.append(args[6]) or gru(*args), raising=False)
+    module = nn.GRU(3, 2, 2, dropout=0.5).eval()
+    observe(module, ((torch.randn(4, 2, 3),), {}), "forward")
+    assert modes == [True] and module.dropout == 0
