@@ -40,17 +40,25 @@ class Runner(NamedTuple):
         return list(torch.autograd.grad(losses, self.weights, materialize_grads=True)) if losses else []
 
 
-def compare_with_members(ensemble: nn.Module, batch_size: int) -> None:
-    """Raise an ``AssertionError`` unless outputs and gradients equal those of each member on its own."""
-    x = _random_input(ensemble.eval(), batch_size)
-    _assert_agree(_batched(ensemble, x), _loop(ensemble, x), "the loop over its members")
+def compare_with_members(ensemble: nn.Module, batch_size: int) -> tuple[Nest, dict[str, Runner]]:
+    """Raise an ``AssertionError`` unless outputs and gradients equal those of each member on its own.
+
+    Returns the random input that it used, and both ways of running on it.
+    """
+    specs = input_spec(ensemble.eval())
+    if specs is None:
+        raise ValueError(
+            "the network's input is not known; make it a step of @Sequential() and bind Sequential.input_tensor_spec"
+        )
+    x = random_input(ensemble, specs, batch_size)
+    batched = Runner(lambda: _outputs(ensemble, ensemble(x)), _trainable(ensemble), member_axis=1)
+    _assert_agree(batched, loop := _loop(ensemble, x), "the loop over its members")
+    return x, {"alf_lite": batched, "loop": loop}
 
 
 def bench(ensemble: nn.Module, batch_size: int, rounds: int) -> str:
     """A table of median times. The runners take turns, so that a busy machine slows all of them alike."""
-    x = _random_input(ensemble.eval(), batch_size)
-    runners = {"alf_lite": _batched(ensemble, x), "loop": _loop(ensemble, x)}
-    _assert_agree(runners["alf_lite"], runners["loop"], "the loop over its members")
+    x, runners = compare_with_members(ensemble, batch_size)
     notes = []
     try:
         vmapped = _vmap(ensemble, x)
@@ -76,25 +84,12 @@ def bench(ensemble: nn.Module, batch_size: int, rounds: int) -> str:
     return "\n".join([setting, *table, _LEGEND, *notes])
 
 
-def _random_input(ensemble: nn.Module, batch_size: int) -> Nest:
-    specs = input_spec(ensemble)
-    if specs is None:
-        raise ValueError(
-            "the network's input is not known; make it a step of @Sequential() and bind Sequential.input_tensor_spec"
-        )
-    return random_input(ensemble, specs, batch_size)
-
-
 def _outputs(module: nn.Module, result: Nest) -> list[Tensor]:
     return tensors_in(result[0] if isinstance(module, Network) else result)
 
 
 def _trainable(module: nn.Module) -> list[Tensor]:
     return [weight for weight in module.parameters() if weight.requires_grad]
-
-
-def _batched(ensemble: nn.Module, x: Nest) -> Runner:
-    return Runner(lambda: _outputs(ensemble, ensemble(x)), _trainable(ensemble), member_axis=1)
 
 
 def _loop(ensemble: nn.Module, x: Nest) -> Runner:

@@ -9,7 +9,7 @@ from torch import nn
 from alf_lite.config import internals
 from alf_lite.config.internals import MACRO, Call, Key
 from alf_lite.config.messages import plain_message, suggestion
-from alf_lite.config.reading import Bindings, ConfigError, Files, Origins, loaded, read, references
+from alf_lite.config.reading import Bindings, ConfigError, Files, Origins, loaded, read
 from alf_lite.config.registration import ensemble
 
 _ROOT = Call("", "alf_lite.ensemble")
@@ -69,14 +69,15 @@ def _unused(origins: Origins) -> list[Key]:
 
 def _explain_unused(key: Key, origins: Origins) -> str:
     start = f"{origins[key]}: nothing uses {key}"
+    used = internals.used_parameters()
+    calls = [call for call in used if call.selector == key.call.selector]
     # The calls that left this parameter to gin. The library's own, such as those of TensorSpec, leave none.
-    takers = [call for call, parameters in internals.used_parameters().items() if key.parameter in parameters]
-    alike = [call for call in takers if call.selector == key.call.selector]
+    takers = [call for call in used if key.parameter in used[call]]
+    alike = [call for call in takers if call in calls]
     for call in alike:
         winner = internals.keys_in_effect(call).get(key.parameter)
         if winner in origins and _within(call.scope, key.call.scope):
             return f"{start}, as {winner} overrides it at {origins[winner]}"
-    calls = [call for call in internals.used_parameters() if call.selector == key.call.selector]
     if key.call.selector != MACRO and any(_within(call.scope, key.call.scope) for call in calls):
         return f"{start}, as the code that calls {key.call} passes {key.parameter} itself"
     advice = suggestion(str(key), [str(Key(call, key.parameter)) for call in alike or takers])
@@ -90,7 +91,7 @@ def _explain_unused(key: Key, origins: Origins) -> str:
 
 def _explain_failure(error: Exception, origins: Origins) -> str:
     # Where each configurable is named. A reference without a scope takes that of its caller.
-    named = {Call(*reference.config_key): where for key, where in origins.items() for reference in references(key)}
+    named = {call: where for key, where in origins.items() for call in internals.references(key)}
     message, calls = plain_message(error), internals.failed_calls(error)
     if isinstance(error, RecursionError):
         calls = [call for call in calls if calls.count(call) > 1] or calls

@@ -14,7 +14,7 @@ from alf_lite.config import internals
 from alf_lite.config.freezing import Reference
 
 
-class Configured(functools.partial[Any]):
+class Configured(functools.partial[object]):
     """A function that runs under fixed bindings and a fixed scope, whatever gin's state is by then."""
 
     @classmethod
@@ -22,18 +22,18 @@ class Configured(functools.partial[Any]):
         """``function`` with the bindings and the scope that are in force."""
         return cls(_call, internals.bindings(), gin.current_scope(), function)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         file = io.BytesIO()
-        _Pickler(file, list(gin.config.iterate_references(self.args[0]))).dump(self.args)
+        _Pickler(file, self.args[0]).dump(self.args)
         return _load, (file.getvalue(),)
 
 
 class _Pickler(pickle.Pickler):
     """Pickles gin's references, and the wrappers that they stand for, by their names in gin."""
 
-    def __init__(self, file: io.BytesIO, references: list[Any]) -> None:
+    def __init__(self, file: io.BytesIO, bindings: internals.Table) -> None:
         super().__init__(file)
-        self.wrappers = {id(reference.scoped_configurable_fn): reference for reference in references}
+        self.wrappers = {id(each.scoped_configurable_fn): each for each in gin.config.iterate_references(bindings)}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, gin.config.ConfigurableReference):

@@ -5,7 +5,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import gin
 
@@ -13,17 +12,17 @@ from alf_lite import nest
 from alf_lite.config import internals
 
 
-class Decorated(functools.partial[Any]):
+class Decorated(functools.partial[object]):
     """A function under ``@gin.configurable``, with fixed bindings. Its name belongs to gin's wrapper."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _from_wrapper, (_owner_of_name(self.func), self.keywords)
 
 
 class Reference(gin.config.ConfigurableReference):
     """An ``@name`` that hands over a function of torch's already frozen, since a user's own module would keep it."""
 
-    def __deepcopy__(self, memo: Any) -> Any:  # this is how gin evaluates a reference
+    def __deepcopy__(self, memo: dict[int, object]) -> object:  # this is how gin evaluates a reference
         value, selector = super().__deepcopy__(memo), self.configurable.selector
         if self.evaluate or not selector.startswith(("torch.", "alf_lite.initializers.")):
             return value
@@ -37,23 +36,23 @@ class Reference(gin.config.ConfigurableReference):
     __hash__ = gin.config.ConfigurableReference.__hash__
 
 
-def freezing(function: Callable[..., Any]) -> Callable[..., Any]:
+def freezing(function: Callable[..., object]) -> Callable[..., object]:
     """``function``, with its arguments frozen first."""
 
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         return function(*map(freeze, args), **{name: freeze(value) for name, value in kwargs.items()})
 
     vars(wrapper)["__signature__"] = inspect.signature(function)  # gin does not follow __wrapped__
     return wrapper
 
 
-def freeze(value: Any) -> Any:
+def freeze(value: nest.Nest) -> nest.Nest:
     """A nest with each configurable function as the raw function, or as a partial of it if it has bindings."""
     return nest.map_structure(_freeze_leaf, value) if any(map(internals.unwrap, nest.flatten(value))) else value
 
 
-def _freeze_leaf(leaf: Any) -> Any:
+def _freeze_leaf(leaf: object) -> object:
     found = internals.unwrap(leaf)
     if found is None:
         return leaf
@@ -66,12 +65,12 @@ def _freeze_leaf(leaf: Any) -> Any:
     return functools.partial(function, **keywords) if keywords else function
 
 
-def _owner_of_name(function: Any) -> Any:
+def _owner_of_name(function: object) -> object:
     """What pickle would find under the name of ``function``."""
     module, path = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
 
 
-def _from_wrapper(wrapper: Any, keywords: dict[str, Any]) -> Decorated:
+def _from_wrapper(wrapper: Callable[..., object], keywords: dict[str, object]) -> Decorated:
     found = internals.unwrap(wrapper)
     return Decorated(found[0] if found else wrapper, **keywords)

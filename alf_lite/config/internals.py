@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import gin
 from gin import config as core
@@ -40,7 +40,7 @@ class Key(NamedTuple):
 class Parser(config_parser.ConfigParser):
     """gin's parser, which would otherwise read ``-%LIMIT`` as ``%LIMIT``."""
 
-    def _maybe_parse_basic_type(self) -> tuple[bool, Any]:
+    def _maybe_parse_basic_type(self) -> tuple[bool, object]:
         negated = self.current_token.string == "-"
         found, value = super()._maybe_parse_basic_type()
         if negated and not found:
@@ -63,9 +63,14 @@ def bound_keys() -> list[Key]:
     return [Key(Call(*call), parameter) for call, values in core._CONFIG.items() for parameter in values]
 
 
-def value_of(key: Key) -> Any:
+def value_of(key: Key) -> object:
     """What is bound to ``key``, with its references not yet evaluated."""
     return core._CONFIG[key.call][key.parameter]
+
+
+def references(key: Key) -> list[Call]:
+    """What each ``@name`` and ``%name`` in the value of ``key`` refers to."""
+    return [Call(*reference.config_key) for reference in core.iterate_references(value_of(key))]
 
 
 def keys_in_effect(call: Call) -> dict[str, Key]:
@@ -75,25 +80,25 @@ def keys_in_effect(call: Call) -> dict[str, Key]:
     return {name: Key(owner, name) for owner in outer for name in core._CONFIG.get(owner, ())}
 
 
-def used_parameters() -> dict[Call, dict[str, Any]]:
+def used_parameters() -> dict[Call, dict[str, object]]:
     """The calls so far, each with the parameters that its caller left to gin."""
     return {Call(*call): values for call, values in core._OPERATIVE_CONFIG.items()}
 
 
-def mark_used(call: Call, values: dict[str, Any]) -> None:
+def mark_used(call: Call, values: dict[str, object]) -> None:
     """Enter bindings in the operative config, as a call would."""
     with core._OPERATIVE_CONFIG_LOCK:
         core._OPERATIVE_CONFIG.setdefault(call, {}).update(values)
 
 
-def look_up(name: str) -> Any:
+def look_up(name: str) -> core.Configurable | None:
     """gin's record of the configurable that ``name`` means in the file being read, or None."""
     return core._parse_context().get_configurable(name)
 
 
-def selectors() -> list[str]:
-    """The full name of every configurable."""
-    return [selector for selector, _ in core._REGISTRY.items()]
+def selectors(ending: str = "") -> list[str]:
+    """The full name of every configurable, or of those that ``ending`` is short for."""
+    return [selector for selector, _ in core._REGISTRY.items() if not ending or selector.endswith(f".{ending}")]
 
 
 def add_alias(alias: str, selector: str) -> None:
@@ -106,7 +111,7 @@ def search_path() -> list[str]:
     return list(core._LOCATION_PREFIXES)
 
 
-def unwrap(value: Any) -> tuple[Callable[..., Any], Call] | None:
+def unwrap(value: object) -> tuple[Callable[..., object], Call] | None:
     """For gin's wrapper of a function: that function, and the call that the wrapper would make now."""
     if not (inspect.isfunction(value) and value.__globals__ is vars(core)):
         return None
@@ -124,7 +129,7 @@ def failed_calls(error: BaseException) -> list[Call]:
 
 
 @contextlib.contextmanager
-def file_imports() -> Iterator[Callable[[Any], None]]:
+def file_imports() -> Iterator[Callable[[config_parser.ImportStatement], None]]:
     """The context for reading one file. It gives the function that runs an import statement."""
     with core._parse_scope() as context:
         yield context.process_import

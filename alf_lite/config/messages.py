@@ -7,7 +7,6 @@ import re
 import tokenize
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
 
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 
@@ -25,7 +24,7 @@ def plain_message(error: BaseException) -> str:
     return re.split(r"\n  (?:In |No values supplied)", text)[0].strip() or type(error).__name__
 
 
-def syntax_problem(text: str, error: Any) -> tuple[int, str]:
+def syntax_problem(text: str, error: SyntaxError | tokenize.TokenError) -> tuple[int, str]:
     """The line to blame for a ``SyntaxError`` or ``TokenError`` in ``text``, and what is wrong there."""
     lines = text.rstrip("\n").split("\n")
     if isinstance(error, SyntaxError):

@@ -61,13 +61,10 @@ def mismatch(value: object, annotation: object) -> str | None:
         return None
     if not isinstance(value, (int, float, str, list, tuple, dict)) and set(options) - {bool, int, float, type(None)}:
         return None
-    is_number = float in options or int in options
-    if (bool in options and value in (True, False)) or (
-        is_number and type(value) is not bool and hasattr(value, "real")
-    ):
-        return None
-    wanted = ["True or False"] * (bool in options) + ["a number"] * is_number
-    return f"{' or '.join(wanted)}, not {value!r}" if wanted else None
+    fits = {"True or False": value in (True, False)} if bool in options else {}
+    if float in options or int in options:
+        fits["a number"] = type(value) is not bool and hasattr(value, "real")
+    return f"{' or '.join(fits)}, not {value!r}" if fits and not any(fits.values()) else None
 
 
 def _options(annotation: object) -> list[object]:
@@ -79,7 +76,7 @@ def _options(annotation: object) -> list[object]:
     return [annotation]
 
 
-def _resolved(value: Any) -> object:
+def _resolved(value: object) -> object:
     """The value of a macro or a constant, and anything else as it is."""
     seen = set()
     while isinstance(value, gin.config.ConfigurableReference) and value.config_key not in seen:

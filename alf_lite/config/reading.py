@@ -76,11 +76,6 @@ def read(files: Files, bindings: Bindings, origins: Origins) -> Origins:
     return origins
 
 
-def references(key: Key) -> list[Any]:
-    """The ``@name`` and ``%name`` references in what is bound to ``key``."""
-    return list(gin.config.iterate_references(internals.value_of(key)))
-
-
 def _find(name: str | os.PathLike[str], first: list[Path]) -> Path:
     path = Path(name).expanduser()
     folders = [*first, *map(Path, internals.search_path()), SHIPPED]
@@ -141,7 +136,7 @@ def _at(where: str) -> Iterator[None]:
 
 
 class _References(gin.config.ParserDelegate):
-    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Reference:
         _configurable(scoped_selector.rpartition("/")[2])
         return Reference(scoped_selector, evaluate)
 
@@ -158,22 +153,20 @@ def _statements(text: str, place: Callable[[int], str]) -> Iterator[Any]:
         raise ConfigError(f"{place(line)}: {plain_message(error)}") from None
 
 
-def _configurable(name: str) -> Any:
+def _configurable(name: str) -> gin.config.Configurable:
     try:
         found = internals.look_up(name)
     except KeyError:
-        matches = [selector for selector in internals.selectors() if selector.endswith(f".{name}")]
-        raise ConfigError(f"{name} is ambiguous; write one of {', '.join(matches)}") from None
+        raise ConfigError(f"{name} is ambiguous; write one of {', '.join(internals.selectors(name))}") from None
     if found is None:
         names = [".".join(selector.split(".")[-1 - name.count(".") :]) for selector in internals.selectors()]
-        namesakes = [selector for selector in internals.selectors() if selector.endswith("." + name.split(".")[-1])]
+        namesakes = internals.selectors(name.split(".")[-1])
         advice = f"; did you mean {' or '.join(namesakes)}?" if namesakes else suggestion(name, names)
-        advice = advice or "; import the module that registers it with gin"
-        raise ConfigError(f"unknown name {name}{advice}")
+        raise ConfigError(f"unknown name {name}" + (advice or "; import the module that registers it with gin"))
     return found
 
 
-def _bind(statement: Any) -> Key:
+def _bind(statement: config_parser.BindingStatement) -> Key:
     scope, name, parameter, value, _ = statement
     if not parameter:
         key = Key(Call("/".join(filter(None, (scope, name))), MACRO), "value")
@@ -192,15 +185,14 @@ def _bind(statement: Any) -> Key:
 def _check_types(origins: Origins) -> None:
     for key, where in origins.items():
         if key.call.selector.startswith(("alf_lite.", "torch.")):
-            annotation = annotations(internals.look_up(key.call.selector).wrapped).get(key.parameter, Any)
+            annotation = annotations(_configurable(key.call.selector).wrapped).get(key.parameter, Any)
             if problem := mismatch(internals.value_of(key), annotation):
                 raise ConfigError(f"{where}: {key} takes {problem}")
 
 
 def _check_macros(origins: Origins) -> None:
     for key, where in origins.items():
-        for reference in references(key):
-            call = Call(*reference.config_key)
+        for call in internals.references(key):
             if call == ("gin.REQUIRED", "gin.constant"):
                 raise ConfigError(f"{where}: {key} is %gin.REQUIRED, and nothing gives it a value")
             if call.selector == MACRO and not internals.keys_in_effect(call):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gin
@@ -42,7 +42,7 @@ def _make_parallel(module: Any, n: int, init: Init | None = None, seeds: Sequenc
     return make_parallel(source, n, freeze(init), seeds=seeds)
 
 
-def _torch_sequential(steps: Sequence[Any]) -> nn.Sequential:
+def _torch_sequential(steps: Sequence[object]) -> nn.Sequential:
     if not isinstance(steps, (list, tuple)):
         raise TypeError(f"steps must be a list, got {steps!r}")
     return nn.Sequential(*map(as_module, freeze(steps)))
@@ -57,16 +57,11 @@ def _configure_in_place(cls: Any, module: str) -> None:
     configured = gin.configurable(cls.__name__, module, allowlist=named)(cls).__init__
 
     @functools.wraps(raw)
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: object, /, *args: object, **kwargs: object) -> None:
         # gin rewrites the errors that pass through it, which a program that binds nothing should not see.
         (configured if internals.is_configured() else plain)(self, *args, **kwargs)
 
     cls.__init__ = __init__
-
-
-def _add(function: Callable[..., Any], selector: str, allowlist: list[str] | None = None) -> None:
-    module, _, name = selector.rpartition(".")
-    gin.external_configurable(function, name, module, allowlist)
 
 
 def _register_ours() -> None:
@@ -75,10 +70,10 @@ def _register_ours() -> None:
             if isinstance(cls, type) and cls not in (layers.Layer, networks.Network):
                 _configure_in_place(cls, package.__name__)
     _configure_in_place(optim.Adam, "alf_lite.optim")
-    _add(networks.clipped_exp, "alf_lite.networks.clipped_exp")
+    gin.external_configurable(networks.clipped_exp, module="alf_lite.networks")
     for name in initializers.__all__:
-        _add(getattr(initializers, name), f"alf_lite.initializers.{name}")
-    _add(_make_parallel, "alf_lite.make_parallel")
+        gin.external_configurable(getattr(initializers, name), name, "alf_lite.initializers")
+    gin.external_configurable(_make_parallel, "make_parallel", "alf_lite")
     for name in ("Sequential", "Branch", "LSTMCell", "GRUCell"):
         internals.add_alias(name, f"alf_lite.networks.{name}")
     internals.add_alias("Identity", "alf_lite.layers.Identity")
@@ -89,22 +84,22 @@ def _register_torch() -> None:
     activations = [name + suffix for name in _ACTIVATIONS.split() for suffix in ("", "_")]
     for home, names in ((torch, activations), (F, activations), (nn.init, _INITIALIZERS.split())):
         for name in names:
-            function, selector = getattr(home, name, None), f"{home.__name__}.{name}"
-            if function and selector not in taken:
-                _add(function, selector, list(annotations(function)) if inspect.isbuiltin(function) else None)
+            if (function := getattr(home, name, None)) and f"{home.__name__}.{name}" not in taken:
+                allowlist = list(annotations(function)) if inspect.isbuiltin(function) else None
+                gin.external_configurable(function, name, home.__name__, allowlist)
     for name in _TORCH_LAYERS.split():
         cls, selector = getattr(nn, name), f"torch.nn.{name}"
         if selector in taken:
             continue
         if cls.__module__ == "torch.nn.modules.activation":
             # gin.torch.external_configurables has these under this name. A second would make "ReLU" ambiguous.
-            _add(cls, f"{cls.__module__}.{name}")
+            gin.external_configurable(cls)
             for alias in (selector, f"nn.{name}"):
                 internals.add_alias(alias, f"{cls.__module__}.{name}")
-        else:
-            _add(cls, selector, ["self"] if cls is nn.Identity else None)  # Identity would swallow any keyword
+        else:  # Identity would swallow any keyword
+            gin.external_configurable(cls, name, "torch.nn", ["self"] if cls is nn.Identity else None)
     if "torch.nn.Sequential" not in taken:
-        _add(_torch_sequential, "torch.nn.Sequential")
+        gin.external_configurable(_torch_sequential, "Sequential", "torch.nn")
 
 
 BINDERS.append(Configured.now)
