@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from alf_lite.core.layer import as_module
 from alf_lite.core.stacking import member
 from alf_lite.core.values import map_tensors, tensors_in
 from alf_lite.errors import type_name
+from alf_lite.nest import Nest
 from alf_lite.testing.calls import (
+    Arguments,
     as_arguments,
     generators_of,
     observe,
@@ -36,26 +38,26 @@ _RANDOM_CALLS = 20
 
 
 def assert_parallel_equivalent(
-    module: Any,
-    example_input: Any = None,
+    module: Callable[..., object],
+    example_input: Nest = None,
     n: int = 3,
     *,
-    args: tuple[Any, ...] = (),
-    kwargs: dict[str, Any] | None = None,
+    args: tuple[object, ...] = (),
+    kwargs: dict[str, object] | None = None,
     init: Init | None = None,
     method: str = "forward",
 ) -> None:
     """Check that ``make_parallel(module, n)`` is ``n`` separate copies of ``module``, or raise ``AssertionError``.
 
     It compares outputs, state, buffers, and gradients of first and second order, in both train and eval mode
-    (random layers are compared in eval mode only, and must draw for each member separately). It also checks the
+    (random layers are compared in eval mode only, and each member must get its own random numbers). It also checks the
     ``state_dict``, ``stack`` and ``member``, the initial weights, and that NaN in one member reaches no other.
     ``module`` and the random generators are left as they were.
 
     Args:
         module: Any layer, network, module, function or constructor.
         example_input: One member's ``[B, ...]`` input; a tuple of them if ``forward`` needs several. The
-            default is drawn from the module's input spec.
+            default is a random one that fits the module's input spec.
         n: The number of members.
         args: Further arguments for one member.
         kwargs: Keyword arguments for one member.
@@ -93,7 +95,7 @@ def _nudged(module: nn.Module, size: float | None = 0.05) -> nn.Module:
     return copy
 
 
-def _check_initialisation(source: Any, module: nn.Module, n: int, init: Init | None) -> nn.Module:
+def _check_initialisation(source: Callable[..., object], module: nn.Module, n: int, init: Init | None) -> nn.Module:
     before = scratch_copy(module)
     ensembles = []
     for seed in (1, 1, 0):
@@ -111,7 +113,7 @@ def _check_initialisation(source: Any, module: nn.Module, n: int, init: Init | N
 
 
 def _check_structure(module: nn.Module, ensemble: nn.Module, n: int) -> None:
-    def layout(m: nn.Module, leading: tuple[int, ...]) -> list[Any]:
+    def layout(m: nn.Module, leading: tuple[int, ...]) -> list[object]:
         tensors = _tensors(m)
         ids = [id(t) for t in tensors.values()]
         return [
@@ -137,7 +139,7 @@ def _check_reversible(module: nn.Module, ensemble: nn.Module, n: int) -> None:
             _close(back.state_dict(), original.state_dict(), f"member {i} and the module it was", exact=True)
 
 
-def _check_function(ensemble: nn.Module, example: Any, n: int, method: str) -> dict[str, AssertionError]:
+def _check_function(ensemble: nn.Module, example: Arguments, n: int, method: str) -> dict[str, AssertionError]:
     """Check laws 1 and 5. Gradients that differ are returned, and any other fault is raised."""
     inputs = axes.map_arguments(ensemble, lambda x, axis: vary(x, axis, n), *example)
     mode = "train" if ensemble.training else "eval"
@@ -177,7 +179,7 @@ def _check_function(ensemble: nn.Module, example: Any, n: int, method: str) -> d
 
 
 @torch.no_grad()
-def _check_randomness(ensemble: nn.Module, example: Any, n: int, method: str) -> None:
+def _check_randomness(ensemble: nn.Module, example: Arguments, n: int, method: str) -> None:
     """Members with equal weights and input must come to differ, if their results vary from call to call."""
     for tensor in (*ensemble.parameters(), *ensemble.buffers()):
         tensor[1:] = tensor[0]
@@ -193,7 +195,7 @@ def _check_randomness(ensemble: nn.Module, example: Any, n: int, method: str) ->
         _require(varied < _RANDOM_CALLS // 2, "members 0 and 1 draw the same random numbers")
 
 
-def _check_isolation(ensemble: nn.Module, inputs: Any, outputs: Any, n: int, method: str) -> None:
+def _check_isolation(ensemble: nn.Module, inputs: Arguments, outputs: Nest, n: int, method: str) -> None:
     def poison(x: Tensor, axis: int) -> Tensor:
         return x.index_fill(axis + 1, torch.tensor([0], device=x.device), math.nan) if x.is_floating_point() else x
 
@@ -211,7 +213,7 @@ def _check_isolation(ensemble: nn.Module, inputs: Any, outputs: Any, n: int, met
         _close(got, wanted, f"the outputs of member {i} with and without NaN in member 0")
 
 
-def _is_random(ensemble: nn.Module, example: Any, method: str) -> bool:
+def _is_random(ensemble: nn.Module, example: Arguments, method: str) -> bool:
     first, used = member(ensemble, 0), generators_of(ensemble, *tensors_in(example))
     states = [generator.get_state() for generator in used]
     run(first, map_tensors(clone, example), method)
@@ -222,7 +224,7 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {key: t for key, t in module.state_dict(keep_vars=True).items() if not key.endswith("_extra_state")}
 
 
-def _close(got: Any, wanted: Any, what: str, exact: bool = False, slack: float = 0) -> None:
+def _close(got: Nest, wanted: Nest, what: str, exact: bool = False, slack: float = 0) -> None:
     left, right = tensors_in(got), tensors_in(wanted)
     _require(len(left) == len(right), f"{what}: {nest.describe(got)} against {nest.describe(wanted)}")
     # One tolerance for all: a gradient that should be zero holds the rounding errors of its neighbours.
@@ -239,7 +241,7 @@ def _precision(tensor: Tensor) -> float:
     return _TF32_EPS if is_rounded else torch.finfo(tensor.dtype).eps
 
 
-def _largest(values: Any) -> float:
+def _largest(values: Nest) -> float:
     real = [t.detach() for t in tensors_in(values) if t.is_floating_point() and t.numel()]
     return max((float(t.nan_to_num(0, 0, 0).abs().max()) for t in real), default=0)
 
@@ -248,7 +250,7 @@ def _gap(a: Tensor, b: Tensor) -> Tensor:
     return a - b if a.is_floating_point() else a
 
 
-def _differ(got: Any, wanted: Any) -> bool:
+def _differ(got: Nest, wanted: Nest) -> bool:
     try:
         _close(got, wanted, "")
     except AssertionError:
