@@ -137,7 +137,7 @@ class Sharded(nn.Module):
     def extra_repr(self) -> str:
         return f"{self._whole._get_name()}, n={self._share.n}, here={list(self._share.own)}"
 
-    def _call_own(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_own(self, method: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Nest:
         """Call this rank's members, on the live weights. What they write into themselves is kept."""
         whole, share = self._whole, self._share
         spare = {t: self._spare[path] for path, t in all_tensors(whole)} if self._spare else {}
@@ -187,7 +187,7 @@ class _Share:
         own = _Take.apply(check_members(x, (self.n,), axis), self, axis)
         return own if self.own else torch.cat([own, x.detach().narrow(axis, self.n - 1, 1)], axis)
 
-    def take_unbatched(self, leaf: Any) -> Any:
+    def take_unbatched(self, leaf: object) -> object:
         """Let a scalar or ``Shared`` argument collect its gradient from all ranks."""
 
         def collect(x: Tensor) -> Tensor:

@@ -51,6 +51,11 @@ def locate(error: Exception, module: nn.Module) -> None:
         state["__notes__"] = [*(other for other in state.get("__notes__", ()) if other != old_note), note]
 
 
+def as_python(value: object) -> object:
+    """A tensor or an array as a number or a list, and anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def check_int(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     """Return ``value`` as an int, or raise an error that names the argument and its range."""
     rule = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum:,}"

@@ -1,17 +1,16 @@
 """Specs: the shape and dtype of a tensor, without its batch axis."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from alf_lite import nest
-from alf_lite.errors import check_int
+from alf_lite.errors import as_python, check_int
 
 __all__ = ["BoundedTensorSpec", "TensorSpec", "from_gym_space"]
-
-Spec = TypeVar("Spec", bound="TensorSpec")
 
 
 def as_dtype(dtype: torch.dtype | str) -> torch.dtype:
@@ -85,7 +84,7 @@ class TensorSpec:
             raise TypeError(f"randn needs a floating-point spec, got {self}; try BoundedTensorSpec.sample")
         return torch.randn(self._full_shape(outer_dims), dtype=self.dtype)
 
-    def with_leading(self: Spec, sizes: Sequence[int]) -> Spec:
+    def with_leading(self, sizes: Sequence[int]) -> Self:
         """This spec with ``sizes`` in front of its shape."""
         spec = object.__new__(type(self))
         object.__setattr__(spec, "shape", (*sizes, *self.shape))
@@ -98,7 +97,7 @@ class TensorSpec:
             raise TypeError(f"outer_dims must be a list or tuple of sizes, such as (256,); got {outer_dims!r}")
         return (*(outer_dims or ()), *self.shape)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a spec is immutable: build a new one rather than set its {name}")
 
     def __eq__(self, other: object) -> bool:
@@ -124,16 +123,16 @@ class BoundedTensorSpec(TensorSpec):
     tensor(3)
     """
 
-    _minimum: Any
-    _maximum: Any
+    _minimum: nest.Nest
+    _maximum: nest.Nest
     _kept = ("dtype", "_minimum", "_maximum")
 
     def __init__(
         self,
         shape: Sequence[int],
         dtype: torch.dtype | str = torch.float32,
-        minimum: Any = 0,
-        maximum: Any = 1,
+        minimum: object = 0,
+        maximum: object = 1,
     ) -> None:
         self._describe(shape, dtype)
         # Kept as Python numbers, so that nothing can write into them.
@@ -143,12 +142,11 @@ class BoundedTensorSpec(TensorSpec):
         if not (self.minimum.to(wide) <= self.maximum.to(wide)).all():
             raise ValueError(f"minimum must not exceed maximum, got {minimum} and {maximum}")
 
-    def _bound(self, name: str, value: Any) -> Any:
-        numbers = value.tolist() if hasattr(value, "tolist") else value
+    def _bound(self, name: str, value: object) -> nest.Nest:
+        numbers = as_python(value)
         if self.is_discrete:
-            low, high = (
-                (0, 1) if self.dtype == torch.bool else (torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max)
-            )
+            limits = None if self.dtype == torch.bool else torch.iinfo(self.dtype)
+            low, high = (limits.min, limits.max) if limits else (0, 1)
             if not all(low <= number <= high and number % 1 == 0 for number in nest.flatten(numbers)):
                 raise ValueError(f"{name} must hold whole numbers that fit {self.dtype}, got {value}")
         bound = torch.tensor(numbers, dtype=self.dtype, device="cpu")

@@ -3,14 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from alf_lite._torch import CALL_HOOKS, gradient_hooks
 from alf_lite.core import axes
-from alf_lite.core.comparison import counterparts, interchangeable, is_generator, may_differ, reachable, settings
+from alf_lite.core.comparison import Twins, counterparts, interchangeable, is_generator, may_differ, reachable, settings
 from alf_lite.core.gradient_hooks import Hooks, add_hooks, member_hooks, set_member_hooks
 from alf_lite.core.graph import (
     ABSENT,
@@ -29,8 +29,10 @@ from alf_lite.core.record import WRAPPERS, Record, is_hooked, needs_wrapper, rec
 from alf_lite.core.validation import check_copyable, check_memory
 from alf_lite.errors import label
 
+M = TypeVar("M", bound=nn.Module)
 
-def replicate(module: nn.Module, n: int, origins: Callable[[], Origins]) -> Any:
+
+def replicate(module: M, n: int, origins: Callable[[], Origins]) -> M:
     """An ensemble of ``n`` exact copies of ``module``. ``origins`` is called once the module is known to be valid."""
     aliases = check_copyable(module)
     check_memory(module, n)
@@ -91,12 +93,12 @@ def own_copy(ensemble: nn.Module, i: int) -> nn.Module:
     return copies[ensemble]
 
 
-def free_attributes(node: nn.Module) -> dict[str, Any]:
+def free_attributes(node: nn.Module) -> dict[str, object]:
     """The attributes of a node in which the members of an ensemble may differ."""
     return {name: v for name, v in settings(node).items() if type(v) is PerMember or may_differ(node, name, v)}
 
 
-def memo_for(counterpart: dict[Any, Any], *values: Any) -> dict[int, Any]:
+def memo_for(counterpart: Twins, *values: object) -> dict[int, object]:
     """A memo for ``copy_attribute`` that maps parts to their counterparts, and shares the generators in ``values``.
 
     Members that each had a copy of one generator would all get the same numbers from it.
@@ -160,8 +162,8 @@ def overwrite(
 
 
 def _compare(
-    pairs: list[tuple[nn.Module, nn.Module]], twins: dict[Any, Any]
-) -> tuple[dict[Tensor, tuple[nn.Module, str]], dict[tuple[nn.Module, str], Any]]:
+    pairs: list[tuple[nn.Module, nn.Module]], twins: Twins
+) -> tuple[dict[Tensor, tuple[nn.Module, str]], dict[tuple[nn.Module, str], object]]:
     """Sort what a plain module has into the rows of stacked tensors, and the values that are kept for it alone."""
     fitting, differing = {}, {}
     for plain, node in pairs:
@@ -192,7 +194,7 @@ def _entry(
     name: str,
     given: dict[int, Any],
     staged: dict[Tensor, dict[int, Tensor]],
-    itself: dict[Any, Any],
+    itself: Twins,
 ) -> Callable[[], None]:
     """The function that stores one attribute or buffer of a node, given the new values of some members."""
     n, record, buffer = shape_of(node)[0], record_of(node), node._buffers.get(name)

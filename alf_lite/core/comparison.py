@@ -9,7 +9,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from alf_lite.core.graph import DERIVED, STRUCTURE, all_tensors, own_tensors, te
 from alf_lite.core.record import is_ours, member_type, needs_wrapper, record_of, shape_of
 from alf_lite.core.values import SCALARS
 from alf_lite.errors import type_name
+
+Twins: TypeAlias = dict[object, object]
+"""For each node and tensor of one module, its counterpart in another."""
 
 # Attributes that say nothing about what a module computes.
 BOOKKEEPING = {*STRUCTURE, *DERIVED, "_record", "_non_persistent_buffers_set", "_name", "_name_depth", "_placement"}
@@ -55,14 +58,14 @@ def _sizes_and_modes(cls: type[nn.Module]) -> set[str]:
     return {p.name for p in arguments} - {p.name for p in arguments if isinstance(p.default, float)}
 
 
-def is_generator(value: Any) -> bool:
+def is_generator(value: object) -> bool:
     """Whether ``value`` is a random generator of torch, NumPy or Python."""
     kind = type(value)
     is_named = kind.__name__ in ("Generator", "RandomState", "Random")
     return is_named and kind.__module__.split(".")[0] in ("torch", "numpy", "random")
 
 
-def reachable(value: Any) -> Iterator[tuple[Any, bool]]:
+def reachable(value: object) -> Iterator[tuple[Any, bool]]:
     """The modules, tensors and generators in ``value``, and whether each is in a closure, which no copy follows."""
     pending, seen = [(value, False)], {}
     while pending:
@@ -109,12 +112,12 @@ def counterparts(a: nn.Module, b: nn.Module) -> dict[Any, Any]:
     return {part: right.get(path) for path, part in left.items()}
 
 
-def interchangeable(a: object, b: object, twins: dict[Any, Any]) -> bool:
+def interchangeable(a: object, b: object, twins: Twins) -> bool:
     """Whether one value can serve two members. It is ``same``, except that each generator equals only itself."""
     return same(a, b, twins, generators_differ=True)
 
 
-def same(a: object, b: object, twins: dict[Any, Any], generators_differ: bool = False) -> bool:
+def same(a: object, b: object, twins: Twins, generators_differ: bool = False) -> bool:
     """Whether two settings are equal, looking inside containers, closures and objects.
 
     A part of a module equals only its twin, whatever their weights are. Random generators count as equal.
@@ -132,7 +135,7 @@ def same(a: object, b: object, twins: dict[Any, Any], generators_differ: bool = 
     return True
 
 
-def _to_compare(a: Any, b: Any, twins: dict[Any, Any]) -> list[tuple[Any, Any]] | None:
+def _to_compare(a: Any, b: Any, twins: Twins) -> list[tuple[Any, Any]] | None:
     """The pairs of parts on which the equality of two objects depends, or None if they plainly differ."""
     if isinstance(a, (nn.Module, Tensor)) and a in twins:
         equal = twins[a] is b
@@ -156,7 +159,7 @@ def _to_compare(a: Any, b: Any, twins: dict[Any, Any]) -> list[tuple[Any, Any]] 
     return [] if equal else None
 
 
-def _state(value: Any) -> list[Any]:
+def _state(value: object) -> list[object]:
     """All that makes an object what it is: its contents, or else what ``deepcopy`` would build it from."""
     if isinstance(value, weakref.ref):
         return [value()]
@@ -173,8 +176,8 @@ def _state(value: Any) -> list[Any]:
     return [id(value)] if isinstance(recipe, str) else [list(p) if isinstance(p, Iterator) else p for p in recipe]
 
 
-def _facts(node: nn.Module, modes: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {
+def _facts(node: nn.Module, modes: bool) -> dict[str, object]:
+    found: dict[str, object] = {
         "the class": member_type(node).__mro__[nn.utils.parametrize.is_parametrized(node)],
         "the ensemble shape": shape_of(node),
     }
@@ -202,7 +205,7 @@ def _ties(module: nn.Module, paths: list[str]) -> list[str]:
     return [first.setdefault(tensors[path], path) for path in paths]
 
 
-def _contents(value: Any) -> list[Any] | None:
+def _contents(value: object) -> list[object] | None:
     """What a container or a function holds. None for any other object."""
     if isinstance(value, Mapping):
         return list(value.values())
@@ -218,7 +221,7 @@ def _contents(value: Any) -> list[Any] | None:
     return None
 
 
-def _globals(function: types.FunctionType) -> list[Any]:
+def _globals(function: types.FunctionType) -> list[object]:
     if is_ours(function) or (function.__module__ or "").startswith("torch."):
         return []
     values = [function.__globals__.get(name) for name in _global_names(function.__code__)]

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from alf_lite.core.graph import all_tensors
 from alf_lite.core.record import describe, uncompiled
-from alf_lite.errors import check_int, type_name
+from alf_lite.errors import as_python, check_int, type_name
 
-BINDERS: list[Callable[[Callable[..., Any]], Callable[..., Any]]] = []
+BINDERS: list[Callable[[Callable[..., object]], Callable[..., object]]] = []
 """Each ties a function to global settings as they are now, for calling it later. ``config`` adds one for gin's."""
 
 
@@ -50,18 +50,18 @@ class Separate:
 class Remembered:
     """A constructor or an ``init``, kept for later resets. It never stops an ensemble from being pickled or loaded."""
 
-    function: Callable[..., Any] | None
+    function: Callable[..., object] | None
     pickled: bytes | None = None
     loss: str = ""
     """Why the function is not here, as the end of a sentence about it."""
     separate: Separate = dataclasses.field(default_factory=Separate)
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Remembered":
+    def of(cls, function: Callable[..., object]) -> "Remembered":
         """``function`` with the global settings that are in force."""
         return cls(functools.reduce(lambda inner, bind: bind(inner), BINDERS, function))
 
-    def get(self) -> Callable[..., Any] | None:
+    def get(self) -> Callable[..., object] | None:
         """The function, or None if it is lost."""
         if self.function is None and self.pickled is not None:
             try:
@@ -129,7 +129,7 @@ def check_seeds(seeds: Sequence[int] | Tensor | None, n: int) -> list[int | None
     """A seed for each member, or None for each."""
     if seeds is None:
         return [None] * n
-    values = seeds.tolist() if hasattr(seeds, "tolist") else seeds
+    values = as_python(seeds)
     if not isinstance(values, (list, tuple, range)):
         raise TypeError(f"seeds must be a list with an integer for each member, such as range({n}); got {seeds!r}")
     if len(values) != n:

@@ -1,18 +1,17 @@
 """The two public ways to make an ensemble: ``make_parallel`` and ``stack``."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from torch import Tensor, nn
 
 from alf_lite.core import constructors, stacking
+from alf_lite.core.assembly import M
 from alf_lite.core.initialisation import Init, check_init, run_init
 from alf_lite.core.layer import as_module
 from alf_lite.core.record import Batched, describe, uncompiled
 from alf_lite.core.values import MAX_MEMBERS
 from alf_lite.errors import check_int
-
-M = TypeVar("M", bound=nn.Module)
 
 
 @overload
@@ -73,7 +72,7 @@ def make_parallel(
 def stack(modules: Iterable[M]) -> M: ...
 @overload
 def stack(modules: Iterable[Callable[..., object]]) -> nn.Module: ...
-def stack(modules: Iterable[Callable[..., Any]]) -> nn.Module:
+def stack(modules: Iterable[Callable[..., object]]) -> nn.Module:
     """An ensemble of copies of ``modules``, which must have one structure. Each member keeps its own attributes.
 
     >>> stack([nn.Linear(4, 2) for _ in range(3)]).weight.shape

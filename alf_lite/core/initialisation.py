@@ -70,11 +70,8 @@ def _check_origin(ensemble: nn.Module, node: nn.Module, init: Init | None) -> No
         )
     if init is not None:
         return
-    if (
-        origin.init
-        and (origin.init.get() is None or not origin.constructor)
-        and (node is ensemble or own_tensors(node))
-    ):
+    lacks_init = origin.init and (origin.init.get() is None or not origin.constructor)
+    if lacks_init and (node is ensemble or own_tensors(node)):
         raise ValueError(f"{start} was initialised with init=, which is not available here. Pass init= again")
     added = [name for name, p in node._parameters.items() if p is not None and name not in origin.kept]
     problem = origin.problem or (added and f"has gained the parameter {added[0]!r}")
@@ -126,7 +123,7 @@ def _only_sets_tensors(node: nn.Module, plain: nn.Module) -> bool:
     return is_known and not differs and not shape_of(plain)
 
 
-def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], with_init: bool) -> None:
+def _start_over(ensemble: nn.Module, copies: dict[nn.Module, nn.Module], with_init: bool) -> None:
     """Give a copy of a member the tensors and attributes of a new one, apart from what a reset will set."""
     built: dict[Remembered, nn.Module] = {}
     sources = {}
@@ -155,18 +152,16 @@ def _start_over(ensemble: nn.Module, copies: dict[nn.Module, Any], with_init: bo
 def _restore(
     plain: nn.Module,
     tensors: dict[str, Tensor | None],
-    attributes: dict[str, Any],
-    memo: dict[int, Any],
+    attributes: dict[str, object],
+    memo: dict[int, object],
     kept: Sequence[str] = (),
 ) -> None:
     """Make these the tensors and attributes of a plain node. Of its others, only those in ``kept`` stay."""
-    state = vars(plain)
-    for table, names in (
-        (state, {**free_attributes(plain), **tensor_attributes(plain)}),
-        (plain._buffers, plain._buffers),
-    ):
-        for name in names.keys() - tensors.keys() - set(kept):
-            del table[name]
+    state, stays = vars(plain), {*tensors, *kept}
+    for name in {*free_attributes(plain), *tensor_attributes(plain)} - stays:
+        del state[name]
+    for name in plain._buffers.keys() - stays:
+        del plain._buffers[name]
     for name, value in tensors.items():
         old = own_tensors(plain).get(name)
         if value is not None and value.is_meta:  # the ensemble has been given memory since
@@ -175,9 +170,8 @@ def _restore(
             old.copy_(value)
             add_hooks(old, () if gradient_hooks(old) else gradient_hooks(value))
         else:
-            (plain._buffers if name in plain._buffers else state)[name] = (
-                None if value is None else clone(value.detach())
-            )
+            table = plain._buffers if name in plain._buffers else state
+            table[name] = None if value is None else clone(value.detach())
     state.update({name: copy_attribute(value, memo) for name, value in attributes.items()})
 
 
@@ -185,9 +179,7 @@ def _source(ensemble: nn.Module, node: nn.Module, built: nn.Module) -> nn.Module
     """The part of what the constructor has built that stands for a node of the ensemble."""
 
     def shapes(module: nn.Module, skip: int) -> dict[str, list[int]]:
-        return {
-            name: list(p.shape[skip:]) for name, p in module.named_parameters(recurse=False, remove_duplicate=False)
-        }
+        return {name: list(p.shape[skip:]) for name, p in module._parameters.items() if p is not None}
 
     source = dict(built.named_modules(remove_duplicate=False)).get(origin_of(node).path)
     if source is None or type_name(source) != type_name(node) or shapes(source, 0) != shapes(node, 1):
@@ -199,7 +191,7 @@ def _source(ensemble: nn.Module, node: nn.Module, built: nn.Module) -> nn.Module
     return source
 
 
-def _mirror(copies: dict[nn.Module, Any]) -> None:
+def _mirror(copies: dict[nn.Module, nn.Module]) -> None:
     """Give each later twin the parameters of the first."""
     first: dict[object, nn.Module] = {}
     for node, plain in copies.items():

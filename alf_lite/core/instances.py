@@ -3,6 +3,7 @@
 The module is compared with two copies that were just reset. ``docs/initialisation.md`` lists the rules.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -225,6 +226,5 @@ def _overridden(module: nn.Module) -> set[Tensor]:
 
 
 def _tied(module: nn.Module) -> set[Tensor]:
-    owned = [parameter for node in module.modules() for parameter in node.parameters(recurse=False)]
-    first = {parameter: i for i, parameter in reversed(list(enumerate(owned)))}
-    return {parameter for i, parameter in enumerate(owned) if first[parameter] != i}
+    owners = Counter(parameter for node in module.modules() for parameter in node.parameters(recurse=False))
+    return {parameter for parameter, count in owners.items() if count > 1}

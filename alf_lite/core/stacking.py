@@ -4,11 +4,10 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from alf_lite.core.assembly import extract, overwrite, replicate
+from alf_lite.core.assembly import M, extract, overwrite, replicate
 from alf_lite.core.comparison import difference
 from alf_lite.core.constructors import Remembered
 from alf_lite.core.graph import PerMember, scratch_copy
@@ -18,9 +17,7 @@ from alf_lite.core.origins import Origin, Origins, amend, origin_of
 from alf_lite.core.record import describe, shape_of, uncompiled
 from alf_lite.core.validation import check_copyable
 from alf_lite.core.values import MAX_MEMBERS
-from alf_lite.errors import check_int
-
-M = TypeVar("M", bound=nn.Module)
+from alf_lite.errors import as_python, check_int
 
 
 def make_parallel(module: M, n: int, init: Init | None = None, trust_ours: bool = False) -> M:
@@ -96,15 +93,14 @@ def ensemble_size(ensemble: nn.Module) -> int:
 def as_ensemble(value: object) -> nn.Module:
     """``value`` without the wrapper of ``torch.compile``, or an error if it is not an ensemble."""
     if not isinstance(value, nn.Module) or not shape_of(value):
-        inside = (
-            [path for path, part in value.named_modules() if shape_of(part)] if isinstance(value, nn.Module) else []
-        )
+        parts = value.named_modules() if isinstance(value, nn.Module) else ()
+        inside = [path for path, part in parts if shape_of(part)]
         advice = f"its {inside[0]!r} is one" if inside else "make_parallel and stack make one"
         raise TypeError(f"expected an ensemble, got {describe(value)}; {advice}")
     return uncompiled(value)
 
 
-def check_index(index: Any, n: int) -> int:
+def check_index(index: object, n: int) -> int:
     """A member's index as an int from 0 to ``n - 1``."""
     is_bool = isinstance(index, bool) or str(getattr(index, "dtype", "")).endswith("bool")
     try:
@@ -118,7 +114,7 @@ def check_index(index: Any, n: int) -> int:
 
 def check_indices(indices: Sequence[int] | Tensor, n: int) -> list[int]:
     """A list, tuple, range, array or tensor of member indices as a list of ints from 0 to ``n - 1``."""
-    values = indices.tolist() if hasattr(indices, "tolist") else indices
+    values = as_python(indices)
     if not isinstance(values, (list, tuple, range)):
         raise TypeError(f"indices must be a sequence of integers, such as [0, 2]; got {indices!r}")
     return [check_index(index, n) for index in values]
@@ -127,8 +123,7 @@ def check_indices(indices: Sequence[int] | Tensor, n: int) -> list[int]:
 def _alike(first: nn.Module, modules: Iterable[nn.Module], start: str) -> Iterable[nn.Module]:
     for i, module in enumerate(modules):
         if module is not first:
-            found = difference(first, module)
-            if found:
+            if found := difference(first, module):
                 raise ValueError(f"{start} modules 0 and {i}, which differ in structure: {found}")
             check_copyable(module)
         yield module
@@ -140,13 +135,11 @@ def _keep_differences(node: nn.Module) -> None:
     names = [name for name, value in vars(node).items() if type(value) is PerMember]
     tensors = {name: getattr(node, name) for name in origin.tensors if name not in names}
     differing = [name for name, t in tensors.items() if t is not None and not t.is_meta and not (t == t[0]).all()]
-    kept = (*origin.kept, *names, *differing)
-    unknown = [name for name in differing if name in origin.constants]
+    unknown = (f"has its own {k!r} in each member, which no reset sets" for k in differing if k in origin.constants)
     amend(
         node,
-        kept=kept,
+        kept=(*origin.kept, *names, *differing),
         tensors={name: value for name, value in origin.tensors.items() if name not in (*names, *differing)},
         attributes={name: value for name, value in origin.attributes.items() if name not in names},
-        problem=origin.problem
-        or next((f"has its own {k!r} in each member, which no reset sets" for k in unknown), None),
+        problem=origin.problem or next(unknown, None),
     )

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -21,8 +20,7 @@ _ADVICE = "Register it as a submodule (a step, an attribute or an nn.ModuleList)
 def check_copyable(root: nn.Module) -> dict[nn.Module, tuple[str, ...]]:
     """Raise an error that names the part at fault, or return the aliases of each node."""
     for node in root.modules():
-        problem = _unsupported(node)
-        if problem:
+        if problem := _unsupported(node):
             raise ValueError(f"{label(root, node)} {problem}")
     _check_ties(root)
     inside = {*root.modules(), *dict(all_tensors(root)).values()}
@@ -35,7 +33,7 @@ def check_memory(module: nn.Module, n: int) -> None:
     for tensor in set(dict(all_tensors(module)).values()):
         needed[tensor.device] += n * tensor.numel() * tensor.element_size()
     for device, size in needed.items():
-        capacity = _CAPACITY.get(device.type, lambda _: None)(device)
+        capacity = _capacity(device)
         if capacity is not None and size > capacity:
             raise MemoryError(
                 f"{n:,} members need {size / 2**30:,.1f} GiB for their weights alone, "
@@ -103,16 +101,12 @@ def _has_state(value: nn.Module | Tensor, registered: bool) -> bool:
     return registered or isinstance(value, nn.Parameter)
 
 
-def _host_memory(device: torch.device) -> int | None:
+def _capacity(device: torch.device) -> int | None:
+    if device.type != "cpu":
+        return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
     limits = []
     with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf, and refuses at allocation
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits, default=None)
-
-
-_CAPACITY: dict[str, Callable[[torch.device], int | None]] = {
-    "cpu": _host_memory,
-    "cuda": lambda device: torch.cuda.get_device_properties(device).total_memory,
-}

@@ -32,6 +32,7 @@ class Affine(Layer):
         kernel_init_gain: float,
         bias_init_value: float,
     ) -> None:
+        """The last step of a constructor: make the weight and the bias, and initialise them."""
         check_initializer("kernel_initializer", kernel_initializer)
         self.weight = nn.Parameter(torch.empty(shape))
         self.register_parameter("bias", None if bias_size is None else nn.Parameter(torch.empty(bias_size)))
@@ -40,6 +41,7 @@ class Affine(Layer):
         gain = check_float("kernel_init_gain", kernel_init_gain, 0)
         self._gain = None if kernel_initializer else gain * activation_gain(self.activation)
         self._bias_init_value = check_float("bias_init_value", bias_init_value)
+        self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

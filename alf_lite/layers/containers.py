@@ -1,14 +1,13 @@
 """Containers of layers. Those in ``alf_lite.networks`` also carry state and specs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import nn
 
 from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.plans import Planner
 from alf_lite.core.stages import Run, run_stages
-from alf_lite.layers.wiring import Branches, Steps
+from alf_lite.layers.wiring import Branches, Step, Steps
 from alf_lite.nest import Nest
 
 
@@ -29,7 +28,7 @@ class Sequential(Steps):
     """
 
     def __init__(
-        self, *modules: Any, output: Nest = "", steps: Sequence[Any] | None = None, **named_modules: Any
+        self, *modules: Step, output: Nest = "", steps: Sequence[Step] | None = None, **named_modules: Step
     ) -> None:
         super().__init__()
         self._wire(modules, named_modules, steps, output)
@@ -61,7 +60,7 @@ class Branch(Branches):
     {'size': tensor([[1, 5]]), 'negative': tensor([[-1,  5]])}
     """
 
-    def __init__(self, *modules: Any, branches: Nest = None, **named_modules: Any) -> None:
+    def __init__(self, *modules: Nest, branches: Nest = None, **named_modules: Nest) -> None:
         super().__init__()
         self._hold(modules, named_modules, branches)
         _refuse_networks(self)

@@ -29,11 +29,8 @@ class _Convolution(Affine):
         self.out_channels = size = check_int("out_channels", channels[1])
         self.kernel_size = kernel_size
         self.ln = nn.GroupNorm(1, size) if check_bool("use_ln", use_ln) else None
-        self.bn = (
-            (nn.BatchNorm1d if len(kernel_size) == 1 else nn.BatchNorm2d)(size)
-            if check_bool("use_bn", use_bn)
-            else None
-        )
+        batch_norm = nn.BatchNorm1d if len(kernel_size) == 1 else nn.BatchNorm2d
+        self.bn = batch_norm(size) if check_bool("use_bn", use_bn) else None
         shape = self._outputs_first(torch.empty(size, self.in_channels, *kernel_size, device="meta")).shape
         return shape, size if (not use_bn if use_bias is None else check_bool("use_bias", use_bias)) else None
 
@@ -99,7 +96,6 @@ class Conv2D(_Convolution):
         kernel = as_pair("kernel_size", kernel_size)
         shapes = self._lay_out((in_channels, out_channels), kernel, use_bias, use_bn, use_ln)
         self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
-        self.reset_parameters()
 
 
 class ConvTranspose2D(_Convolution):
@@ -140,7 +136,6 @@ class ConvTranspose2D(_Convolution):
         kernel = as_pair("kernel_size", kernel_size)
         shapes = self._lay_out((in_channels, out_channels), kernel, use_bias, use_bn, use_ln)
         self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
-        self.reset_parameters()
 
     def _outputs_first(self, weight: Tensor) -> Tensor:
         return weight.transpose(0, 1)
@@ -183,7 +178,6 @@ class CausalConv1D(_Convolution):
         self._padding = (kernel - 1) * dilation + shift, -shift
         shapes = self._lay_out((in_channels, out_channels), (kernel,), use_bias, use_bn, False)
         self._build(*shapes, activation, kernel_initializer, kernel_init_gain, bias_init_value)
-        self.reset_parameters()
 
     def _compute(self, x: Tensor) -> Tensor:
         check_channels(x, self.in_channels, (1,), leading=1 + len(self.ensemble_shape))

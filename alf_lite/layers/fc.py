@@ -32,7 +32,7 @@ class FC(Affine):
         kernel_init_gain: A factor on the standard deviation of the default.
         bias_init_value: The initial bias.
         bias_initializer: Fills one member's bias, in place of ``bias_init_value``.
-        use_torch_init: Draw the weight and bias as ``nn.Linear`` does, unless an initialiser is given.
+        use_torch_init: Initialise the weight and bias as ``nn.Linear`` does, unless an initialiser is given.
         dropout: The probability of dropping an output in training.
 
     >>> FC(4, 16, torch.relu).make_parallel(3)(torch.ones(8, 3, 4)).shape
@@ -72,7 +72,6 @@ class FC(Affine):
         self._build(
             (size, self.input_size), bias_size, activation, kernel_initializer, kernel_init_gain, bias_init_value
         )
-        self.reset_parameters()
 
     @property
     def input_tensor_spec(self) -> TensorSpec:

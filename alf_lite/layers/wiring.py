@@ -1,9 +1,10 @@
 """How containers hold their children and pass values between them. Layers and networks both use it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
+from typing_extensions import Self
 
 from alf_lite import nest
 from alf_lite.core.layer import Layer, as_module, input_spec
@@ -13,6 +14,8 @@ from alf_lite.errors import InputError
 from alf_lite.kernels.linear import chain
 from alf_lite.nest import Nest
 
+Step: TypeAlias = Callable[..., object] | Sequence[object]
+"""A module or a function, ``(paths, callable)`` or ``(name, paths, callable)``."""
 _LIST = "to pass a list of steps use steps="
 
 
@@ -21,7 +24,9 @@ class Steps(Layer):
 
     _takes_nests = _is_container = True
 
-    def _wire(self, modules: Sequence[Any], named: dict[str, Any], steps: Sequence[Any] | None, output: Nest) -> None:
+    def _wire(
+        self, modules: Sequence[Step], named: dict[str, Step], steps: Sequence[Step] | None, output: Nest
+    ) -> None:
         if steps is not None and (modules or named):
             raise ValueError("give the steps either as arguments or as steps=[...], not both")
         if steps is not None and not isinstance(steps, (list, tuple)):
@@ -67,7 +72,7 @@ class Branches(Layer):
 
     _takes_nests = _is_container = True
 
-    def _hold(self, modules: Sequence[Any], named: dict[str, Any], branches: Nest) -> None:
+    def _hold(self, modules: Sequence[Nest], named: dict[str, Nest], branches: Nest) -> None:
         if sum([bool(modules), bool(named), branches is not None]) != 1:
             raise ValueError("give the branches in one way: as arguments, as keywords, or as one nest")
         if branches is None:
@@ -79,14 +84,14 @@ class Branches(Layer):
             self.add_module(name, as_module(module))
         self._names = nest.pack_sequence_as(branches, names)
 
-    def _map(self, function: Callable[..., Any], *nests: Nest) -> Nest:
+    def _map(self, function: Callable[..., object], *nests: Nest) -> Nest:
         """Call ``function(child, *parts)`` for each child, with the matching part of each nest."""
         return nest.map_structure_up_to(
             self._names, lambda name, *parts: function(self._modules[name], *parts), self._names, *nests
         )
 
     def _prepare_branches(
-        self, planner: Planner, x: Nest, call: Run, inputs: Callable[[Any, Nest], list[Nest]]
+        self, planner: Planner, x: Nest, call: Run, inputs: Callable[[Self, Nest], list[Nest]]
     ) -> tuple[Nest, Run]:
         """Prepare each child on its entry of ``inputs(self, x)``. ``call`` runs those that cannot be."""
         children, results = [self._modules[name] for name in nest.flatten(self._names)], []
@@ -96,7 +101,7 @@ class Branches(Layer):
 
         runs = [run for _, run in results]
 
-        def run(module: Any, x: Nest) -> Nest:
+        def run(module: Self, x: Nest) -> Nest:
             outputs = [each(*pair) for each, *pair in zip(runs, children, inputs(module, x), strict=True)]
             return nest.map_structure(lambda _, rest=iter(outputs): next(rest), module._names)  # noqa: B008
 
@@ -109,7 +114,7 @@ class Branches(Layer):
         return next((spec for spec in map(input_spec, self.children()) if spec is not None), None)
 
 
-def _parse(step: Any, name: str | None) -> tuple[str | None, Nest, nn.Module]:
+def _parse(step: Step, name: str | None) -> tuple[str | None, Nest, nn.Module]:
     if not isinstance(step, (list, tuple)):
         return name, None, as_module(step)
     if len(step) == 2:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias, TypeVar, overload
+from typing import TypeAlias, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from alf_lite.core.assembly import overwrite, own_copy
+from alf_lite.core.assembly import M, overwrite, own_copy
 from alf_lite.core.comparison import counterparts, difference, same
 from alf_lite.core.constructors import Remembered
 from alf_lite.core.gradient_hooks import member_hooks, set_member_hooks
@@ -19,11 +19,9 @@ from alf_lite.core.record import check_stacked, describe, shape_of, uncompiled
 from alf_lite.core.stacking import as_ensemble, check_index, check_indices, member
 from alf_lite.core.validation import check_copyable
 from alf_lite.errors import label
-from alf_lite.optim.gathering import gather_optimizer
+from alf_lite.optim.gathering import Opt, gather_optimizer
 from alf_lite.optim.state import check_optimizer, copy_state, reset_state
 
-M = TypeVar("M", bound=nn.Module)
-Opt = TypeVar("Opt", bound=Optimizer)
 Indices: TypeAlias = Sequence[int] | Tensor
 
 
@@ -76,8 +74,7 @@ def join(ensembles: Sequence[nn.Module], optimizers: Sequence[Optimizer] | None 
         raise TypeError(f"optimizers must be a list with one for each of the {len(ensembles)} ensembles")
     (first, start), *others = parts = list(map(_checked, ensembles, optimizers or [None] * len(ensembles)))
     for position, (other, _) in enumerate(others, 1):
-        found = difference(member(first, 0), member(other, 0))
-        if found:
+        if found := difference(member(first, 0), member(other, 0)):
             raise ValueError(f"cannot join ensembles 0 and {position}, whose members differ in structure: {found}")
     total = start + sum(n for _, n in others)
     result = select(first, [*range(start), *[0] * (total - start)])
@@ -112,8 +109,7 @@ def set_member(ensemble: nn.Module, index: int, module: nn.Module, optimizer: Op
     if not isinstance(module, nn.Module):
         raise TypeError(f"set_member expected a module, got {describe(module)}")
     new = uncompiled(module)
-    found = difference(member(ensemble, i), new, modes=False)
-    if found:
+    if found := difference(member(ensemble, i), new, modes=False):
         raise ValueError(f"cannot set member {i} from {describe(module)} that is unlike the members: {found}")
     if any(tensor.is_meta for _, tensor in all_tensors(new)):
         raise ValueError(f"cannot set member {i} from a module on the meta device, which has no values")

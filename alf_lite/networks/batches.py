@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from alf_lite import nest
 from alf_lite.core.values import join, map_tensors, tensors_in
 from alf_lite.nest import Nest
-from alf_lite.specs import TensorSpec
+from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
 
 def placement(module: nn.Module, fallback: Tensor | None = None) -> tuple[torch.device, torch.dtype]:
@@ -35,10 +34,10 @@ def zeros(specs: Nest, batch_size: int, device: torch.device, dtype: torch.dtype
 def example_input(module: nn.Module, specs: Nest, batch_size: int = 2) -> Nest:
     """An input for ``module`` that fits ``specs``: zeros, or the nearest values within their bounds."""
 
-    def within(spec: Any, x: Tensor) -> Tensor:
-        return (
-            x.clamp(spec.minimum.to(x), spec.maximum.to(x)) if hasattr(spec, "minimum") and x.dtype != torch.bool else x
-        )
+    def within(spec: TensorSpec, x: Tensor) -> Tensor:
+        if isinstance(spec, BoundedTensorSpec) and x.dtype != torch.bool:
+            return x.clamp(spec.minimum.to(x), spec.maximum.to(x))
+        return x
 
     return nest.map_structure(within, specs, zeros(specs, batch_size, *placement(module)))
 
@@ -46,18 +45,18 @@ def example_input(module: nn.Module, specs: Nest, batch_size: int = 2) -> Nest:
 def random_input(module: nn.Module, specs: Nest, batch_size: int) -> Nest:
     """An input for ``module``: normal noise, or integers within their spec's bounds."""
 
-    def draw(spec: Any, like: Tensor) -> Tensor:
+    def sample(spec: TensorSpec, like: Tensor) -> Tensor:
         if like.is_floating_point():
             return like.normal_()
-        return spec.sample((batch_size,)).to(like) if hasattr(spec, "sample") else like.random_(2)
+        return spec.sample((batch_size,)).to(like) if isinstance(spec, BoundedTensorSpec) else like.random_(2)
 
-    return nest.map_structure(draw, specs, zeros(specs, batch_size, *placement(module)))
+    return nest.map_structure(sample, specs, zeros(specs, batch_size, *placement(module)))
 
 
 def sharing(given: Nest, valid: Nest) -> Callable[[Nest], Nest]:
     """The quickest function that gives inputs like ``given`` the member axis which they have in ``valid``."""
 
-    def expansion(leaf: Any, wide: Any) -> Callable[[Any], Any]:
+    def expansion(leaf: Tensor, wide: Tensor) -> Callable[[Tensor], Tensor]:
         if leaf is wide:
             return lambda leaf: leaf
         size, stride = wide.shape, wide.stride()
@@ -73,7 +72,9 @@ def sharing(given: Nest, valid: Nest) -> Callable[[Nest], Nest]:
     return lambda x: nest.map_structure(lambda function, leaf: function(leaf), functions, x)
 
 
-def step_by_step(step: Callable[..., Any], inputs: Nest, state: Nest, reset: Tensor | None) -> tuple[Nest, Nest]:
+def step_by_step(
+    step: Callable[[Nest, Nest], tuple[Nest, Nest]], inputs: Nest, state: Nest, reset: Tensor | None
+) -> tuple[Nest, Nest]:
     """``unroll`` as a loop."""
     outputs, sequences = [], [x.unbind(0) for x in tensors_in(inputs)]
     for t, leaves in enumerate(zip(*sequences, strict=True)):

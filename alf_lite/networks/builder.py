@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from alf_lite.networks.options import DEFAULTS, ConvParams, Sizes, Step
 from alf_lite.networks.recurrent import LSTMCell
 from alf_lite.specs import TensorSpec, check_specs
 
+T = TypeVar("T")
 SCALAR = TensorSpec((), torch.float32)
 FAN_IN_UNIFORM = functools.partial(variance_scaling_init, gain=3**-0.5, distribution="uniform")
 XAVIER_UNIFORM = functools.partial(variance_scaling_init, mode="fan_avg", distribution="uniform")
@@ -115,14 +116,14 @@ class Builder:
         """Append the cells of the option ``lstm_hidden_size``, then hidden FCs."""
         return self.lstm("lstm_hidden_size", self.options["lstm_hidden_size"]).hidden(argument, sizes)
 
-    def fc(self, size: int, activation: Activation = None, **options: Any) -> None:
+    def fc(self, size: int, activation: Activation = None, **options: object) -> None:
         """Append one FC."""
         layer = unbound(FC)(self.flatten(), check_int("a layer's size", size), activation, **options)
         self.add(layer, TensorSpec((size,), self.spec.dtype))
 
-    def project(self, spec: TensorSpec, **options: Any) -> None:
+    def project(self, spec: TensorSpec, activation: Activation = None, **options: object) -> None:
         """Append an output FC, and give its result the shape of ``spec``."""
-        self.fc(single_spec("output_tensor_spec", spec).numel, **options)
+        self.fc(single_spec("output_tensor_spec", spec).numel, activation, **options)
         self.reshape(spec)
 
     def reshape(self, spec: TensorSpec) -> None:
@@ -214,7 +215,7 @@ def conv_params(name: str, params: ConvParams) -> list[tuple[Size2D, ...]]:
     return [tuple(layer) for layer in params or ()]
 
 
-def _sequence(name: str, values: Sequence[Any] | None, example: str) -> Sequence[Any]:
+def _sequence(name: str, values: Sequence[T] | None, example: str) -> Sequence[T]:
     if values is not None and not isinstance(values, (list, tuple)):
         raise TypeError(f"{name} must be a list or tuple, such as {example}; got {values!r}")
     return values or ()

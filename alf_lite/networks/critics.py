@@ -129,8 +129,8 @@ class CriticQuantileNetwork(Pipeline):
         activation = as_activation(obs_act_activation, "obs_act_activation")
         pair = _joined(input_tensor_spec, {**options, **hidden, "activation": activation})
         pair.hidden("obs_act_joint_fc_layer_params", obs_act_joint_fc_layer_params)
-        factor = {"activation": pair.activation(), "use_bn": use_fc_bn, "use_ln": use_fc_ln}
-        pair.project(TensorSpec((1, width), torch.float32), kernel_initializer=NearZero(), **factor)
+        factor = TensorSpec((1, width), torch.float32)
+        pair.project(factor, pair.activation(), kernel_initializer=NearZero(), use_bn=use_fc_bn, use_ln=use_fc_ln)
 
         net = Builder((input_tensor_spec, tau_spec), hidden, FAN_IN_UNIFORM)
         tau = net.branch(tau_spec).preprocess(
@@ -202,9 +202,8 @@ def _joined(specs: Nest, options: Mapping[str, Any]) -> Builder:
     """The steps that encode an observation and an action, and combine them."""
     net = Builder(specs, options, FAN_IN_UNIFORM)
     observation, action = _observation_and_action(net)
-    return net.join(
-        [observation.encode("observation_"), action.encode("action_")], options["observation_action_combiner"]
-    )
+    parts = [observation.encode("observation_"), action.encode("action_")]
+    return net.join(parts, options["observation_action_combiner"])
 
 
 def _observation_and_action(net: Builder) -> list[Builder]:

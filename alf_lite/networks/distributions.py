@@ -15,6 +15,7 @@ from alf_lite.kernels.context import is_eager
 class SquashedNormal(Distribution):
     """``centre + half_range * tanh(z)`` for a Normal ``z``, with finite log-probabilities at the bounds."""
 
+    arg_constraints = Normal.arg_constraints
     has_rsample = True
 
     def __init__(self, loc: Tensor, scale: Tensor, centre: Tensor, half_range: Tensor) -> None:
@@ -22,10 +23,6 @@ class SquashedNormal(Distribution):
         self.loc, self.scale, self.centre, self.half_range = torch.broadcast_tensors(loc, scale, centre, half_range)
         self._last: _Sample | None = None
         super().__init__(self.loc.shape, validate_args=False)
-
-    @property
-    def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        return {"loc": constraints.real, "scale": constraints.positive}
 
     @property
     def support(self) -> constraints.Constraint:
@@ -102,12 +99,9 @@ class _Between(Distribution):
 class ScaledBeta(_Between):
     """``ScaledBeta(concentration1, concentration0, lower_bound, upper_bound)``: a Beta stretched over the bounds."""
 
+    arg_constraints = Beta.arg_constraints
     concentration1: Tensor
     concentration0: Tensor
-
-    @property
-    def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        return {"concentration1": constraints.positive, "concentration0": constraints.positive}
 
     @property
     def mean(self) -> Tensor:
@@ -148,15 +142,12 @@ class ScaledBeta(_Between):
 class TruncatedNormal(_Between):
     """A Normal that is cut off at the bounds, between which ``loc`` must lie."""
 
+    arg_constraints = Normal.arg_constraints
     loc: Tensor
     scale: Tensor
 
     def __init__(self, loc: Tensor, scale: Tensor, lower_bound: Tensor, upper_bound: Tensor) -> None:
         super().__init__(loc, scale, lower_bound, upper_bound)
-
-    @property
-    def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        return {"loc": constraints.real, "scale": constraints.positive}
 
     @property
     def mean(self) -> Tensor:
@@ -196,6 +187,8 @@ class OneHotCategorical(Distribution):
     torch's class of this name always validates its logits, which reads them on the host.
     """
 
+    support = constraints.one_hot
+
     def __init__(self, logits: Tensor, estimator: str, tau: float) -> None:
         self.categorical, self.estimator, self.tau = Categorical(logits=logits, validate_args=False), estimator, tau
         self.has_rsample = estimator != "plain"
@@ -204,10 +197,6 @@ class OneHotCategorical(Distribution):
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
         return {"logits": constraints.real_vector}
-
-    @property
-    def support(self) -> constraints.Constraint:
-        return constraints.one_hot
 
     @property
     def logits(self) -> Tensor:

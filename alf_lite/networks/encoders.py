@@ -143,12 +143,8 @@ def _finish(net: Builder, options: FeatureOptions) -> list[nn.Module]:
     """The steps of ``net``, with the last layer and the output's shape where they are asked for."""
     size, activation = options["last_layer_size"], options["last_activation"]
     if size is not None:
-        initializer = options["last_kernel_initializer"] or net.initializer
-        net.fc(
-            check_int("last_layer_size", size),
-            as_activation(activation, "last_activation"),
-            kernel_initializer=initializer,
-        )
+        size, activation = check_int("last_layer_size", size), as_activation(activation, "last_activation")
+        net.fc(size, activation, kernel_initializer=options["last_kernel_initializer"] or net.initializer)
     elif activation is not None:
         raise ValueError("last_activation needs a last layer; pass last_layer_size too")
     if options["output_tensor_spec"] is not None:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypedDict, TypeVar, cast, get_args
+from typing import TypeAlias, TypedDict, TypeVar, cast, get_args
 
 import torch
 from torch import nn
@@ -90,7 +90,7 @@ def with_options(init: Constructor) -> Constructor:
     signature = inspect.Signature([*own, *shared], return_annotation=None)
 
     @functools.wraps(init)
-    def constructor(*args: Any, **kwargs: Any) -> None:
+    def constructor(*args: object, **kwargs: object) -> None:
         unknown = [name for name in kwargs if name not in signature.parameters]
         if unknown:
             raise TypeError(f"{init.__qualname__}() got an unexpected keyword argument {unknown[0]!r}")

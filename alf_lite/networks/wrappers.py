@@ -1,10 +1,11 @@
 """Networks around one block."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from alf_lite import nest
 from alf_lite.core.constructors import Separate, construct, is_constructor
@@ -18,8 +19,7 @@ from alf_lite.networks.builder import widen_outputs
 from alf_lite.networks.containers import Container, RunChild
 from alf_lite.networks.network import Network, is_empty, state_spec_of
 
-Self = TypeVar("Self", bound="WithPrior")
-Block: TypeAlias = Callable[..., Any]
+Block: TypeAlias = Callable[..., object]
 """A network, layer, module or function."""
 
 
@@ -147,7 +147,7 @@ class WithPrior(Container):
         spec = state_spec_of(self.network)
         return () if is_empty(spec) else (spec, spec)
 
-    def train(self: Self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.prior.eval()
         return self

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypedDict, TypeVar, overload
+from typing import Any, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from alf_lite.optim.plan import Plan
 from alf_lite.optim.resting import clear_gradient
 from alf_lite.optim.settings import (
     Group,
+    Loss,
     RecordedGroup,
     Setting,
     Settings,
@@ -28,7 +29,6 @@ from alf_lite.optim.settings import (
 )
 from alf_lite.optim.update import Scaling
 
-Loss = TypeVar("Loss")
 _SWITCHES = ("amsgrad", "maximize", "decoupled_weight_decay")
 
 

@@ -14,7 +14,7 @@ from alf_lite.optim.per_member import Member, PerMember
 from alf_lite.optim.settings import Group, Settings, Value, of_member, read_settings, varies
 from alf_lite.optim.state import member_entries
 
-Kind = TypeVar("Kind", bound=Optimizer)
+Opt = TypeVar("Opt", bound=Optimizer)
 
 
 class _Part(NamedTuple):
@@ -25,7 +25,7 @@ class _Part(NamedTuple):
 
 
 @torch.no_grad()
-def gather_optimizer(parts: Sequence[tuple[Kind, nn.Module, list[int]]], result: nn.Module) -> Kind:
+def gather_optimizer(parts: Sequence[tuple[Opt, nn.Module, list[int]]], result: nn.Module) -> Opt:
     """An optimiser for ``result``, whose members are these indices of each ensemble in turn. The old ones stay.
 
     Parameters that belong to no ensemble, such as a shared trunk, are in the new optimiser too.

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +14,13 @@ from alf_lite.core.graph import rebuild, without_axis
 from alf_lite.core.record import check_stacked, describe, shape_of
 from alf_lite.core.stacking import as_ensemble
 from alf_lite.optim.resting import clear_gradient, left_out, may_rest
-from alf_lite.optim.settings import Group
-
-Loss = TypeVar("Loss")
+from alf_lite.optim.settings import Group, Loss
 
 
 class Member:
     """One member's optimisers, and the views of the ensemble's weights that they train."""
 
-    def __init__(self, ensemble: nn.Module, index: int, build: Callable[[Any], Any]) -> None:
+    def __init__(self, ensemble: nn.Module, index: int, build: Callable[[nn.Module], Any]) -> None:
         views: dict[Tensor, Tensor] = {}
 
         def view(tensor: Tensor) -> Tensor:
@@ -134,7 +132,7 @@ class PerMember(Optimizer):
         return [group for member in self.members for group in member.groups]
 
     @property
-    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+    def state(self) -> dict[Tensor, dict[str, object]]:  # type: ignore[override]
         """The state of every member's parameters."""
         return {p: own for member in self.members for o in member.optimizers for p, own in o.state.items()}
 

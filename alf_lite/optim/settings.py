@@ -2,11 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+
+from alf_lite.errors import as_python
 
 Setting: TypeAlias = float | Sequence[float] | Tensor
 """One number for all members, or one for each."""
@@ -14,6 +16,7 @@ Value: TypeAlias = float | Tensor
 """A setting that has been checked."""
 Group: TypeAlias = dict[str, Any]
 """A parameter group, as torch defines it."""
+Loss = TypeVar("Loss")
 
 
 class Settings(NamedTuple):
@@ -32,7 +35,7 @@ class Settings(NamedTuple):
         return {"betas": (named.pop("beta1"), named.pop("beta2")), **named}
 
 
-def read_settings(group: Mapping[str, Any]) -> Settings:
+def read_settings(group: Group) -> Settings:
     """A group's settings, after whatever has been written into it."""
     beta1, beta2 = group["betas"]
     found = Settings(group["lr"], group["lr_scale"], beta1, beta2, group["eps"], group["weight_decay"])
@@ -58,7 +61,7 @@ def of_member(setting: Value, index: int) -> float:
 
 def check_number(name: str, value: object, below: float | None = None, kinds: str = "a number") -> float:
     """A number from 0 up, as a float."""
-    number = value.tolist() if hasattr(value, "tolist") else value
+    number = as_python(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be {kinds}, got {value!r}")
     if not (float(number) >= 0 and (below is None or float(number) < below)):
@@ -69,7 +72,7 @@ def check_number(name: str, value: object, below: float | None = None, kinds: st
 
 def check_setting(name: str, value: object, params: Sequence[Tensor], below: float | None = None) -> Value:
     """A number from 0 up as a float, or one for each member of ``params`` as a tensor on the CPU."""
-    values = value.tolist() if hasattr(value, "tolist") else value
+    values = as_python(value)
     if not isinstance(values, (list, tuple)):
         return check_number(name, values, below)
     checked = [check_number(name, number, below, "a number or one for each member") for number in values]
