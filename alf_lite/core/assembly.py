@@ -68,7 +68,7 @@ def replicate(module: M, n: int, origins: Callable[[], Origins]) -> M:
     return copies[module]
 
 
-def extract(ensemble: nn.Module, i: int, unhooked: Container[nn.Module] = ()) -> dict[nn.Module, Any]:
+def extract(ensemble: nn.Module, i: int, unhooked: Container[nn.Module] = ()) -> dict[nn.Module, nn.Module]:
     """A deep copy of member ``i``, as a map from each node of the ensemble to its copy.
 
     The parameters of the nodes in ``unhooked`` come without the member's hooks.
@@ -124,7 +124,7 @@ def overwrite(
     stacked = set(dict(all_tensors(ensemble)).values())
     rows = {t: t.data if new else t.detach()[list(indices)] for t in stacked}
     hooks: dict[Tensor, dict[int, Hooks]] = {t: {} for t in stacked}
-    changes: dict[tuple[nn.Module, str], dict[int, Any]] = {}
+    changes: dict[tuple[nn.Module, str], dict[int, object]] = {}
     generators = memo_for({}, *[settings(node) for node in ensemble.modules()])
     previous, seen = None, []
     for position, (i, module) in enumerate(zip(indices, members, strict=True)):
@@ -192,7 +192,7 @@ def _entry(
     ensemble: nn.Module,
     node: nn.Module,
     name: str,
-    given: dict[int, Any],
+    given: dict[int, object],
     staged: dict[Tensor, dict[int, Tensor]],
     itself: Twins,
 ) -> Callable[[], None]:
@@ -201,7 +201,7 @@ def _entry(
     old = vars(node).get(name, node._buffers.get(name, ABSENT))
     if buffer is not None:
         current = dict(enumerate(buffer.detach())) | staged.get(buffer, {})
-        values = [given[i] if i in given else clone(current[i]) for i in range(n)]
+        values: list[Any] = [given[i] if i in given else clone(current[i]) for i in range(n)]
     elif type(old) is PerMember:
         values = [given.get(i, value) for i, value in enumerate(old)]
     else:

@@ -1,7 +1,7 @@
 """The two public ways to make an ensemble: ``make_parallel`` and ``stack``."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, overload
+from typing import overload
 
 from torch import Tensor, nn
 
@@ -23,7 +23,7 @@ def make_parallel(
 @overload
 def make_parallel(module: Callable[..., object], n: int, init: Init | None = None) -> nn.Module: ...
 def make_parallel(
-    module: Callable[..., Any], n: int, init: Init | None = None, *, seeds: Sequence[int] | Tensor | None = None
+    module: Callable[..., object], n: int, init: Init | None = None, *, seeds: Sequence[int] | Tensor | None = None
 ) -> nn.Module:
     """``n`` newly initialised members, as one module that runs on ``[B, n, ...]``.
 

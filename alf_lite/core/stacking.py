@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -34,7 +35,7 @@ def make_parallel(module: M, n: int, init: Init | None = None, trust_ours: bool 
     return ensemble
 
 
-def from_constructor(first: M, others: Iterable[M], n: int, constructor: Callable[[], M], init: Init | None) -> M:
+def from_constructor(first: M, others: Iterable[M], n: int, constructor: Callable[[], object], init: Init | None) -> M:
     """An ensemble of the ``n`` modules that a constructor builds. It remembers the constructor."""
     remembered = Remembered.of(constructor)
     origin = Origin(remembered, init=init and Remembered.of(init))
@@ -82,7 +83,7 @@ def member(ensemble: M, index: int) -> M:
     for plain in copies.values():
         if not shape_of(plain):
             vars(plain).pop("_added_hooks", None)  # they are ordinary hooks now
-    return copies[inner]
+    return cast(M, copies[inner])
 
 
 def ensemble_size(ensemble: nn.Module) -> int:

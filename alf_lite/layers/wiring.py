@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import Self
 
 from alf_lite import nest
@@ -11,7 +11,7 @@ from alf_lite.core.layer import Layer, as_module, input_spec
 from alf_lite.core.plans import Planner
 from alf_lite.core.stages import Run, Stage, stages_of
 from alf_lite.errors import InputError
-from alf_lite.kernels.linear import chain
+from alf_lite.kernels.linear import Block, chain
 from alf_lite.nest import Nest
 
 Step: TypeAlias = Callable[..., object] | Sequence[object]
@@ -47,7 +47,7 @@ class Steps(Layer):
         # The name under which each step's result is needed later.
         self._kept = [name if name in used else None for name, _, _ in entries]
 
-    def _stages(self, kernel: Any = chain) -> list[Stage]:
+    def _stages(self, kernel: Callable[[Tensor, list[Block]], Tensor] = chain) -> list[Stage]:
         steps: list[Any] = list(self._modules.values())
         if len(steps) != len(self._paths):
             raise InputError(f"expected the {len(self._paths)} steps that it was built with, found {len(steps)}")

@@ -31,15 +31,15 @@ def zeros(specs: Nest, batch_size: int, device: torch.device, dtype: torch.dtype
     return nest.map_structure(build, specs)
 
 
-def example_input(module: nn.Module, specs: Nest, batch_size: int = 2) -> Nest:
-    """An input for ``module`` that fits ``specs``: zeros, or the nearest values within their bounds."""
+def example_input(module: nn.Module, specs: Nest) -> Nest:
+    """Two rows for ``module`` that fit ``specs``: zeros, or the nearest values within their bounds."""
 
     def within(spec: TensorSpec, x: Tensor) -> Tensor:
         if isinstance(spec, BoundedTensorSpec) and x.dtype != torch.bool:
             return x.clamp(spec.minimum.to(x), spec.maximum.to(x))
         return x
 
-    return nest.map_structure(within, specs, zeros(specs, batch_size, *placement(module)))
+    return nest.map_structure(within, specs, zeros(specs, 2, *placement(module)))
 
 
 def random_input(module: nn.Module, specs: Nest, batch_size: int) -> Nest:

@@ -50,11 +50,11 @@ def widen_outputs(network: nn.Module) -> None:
 class Builder:
     """A growing list of steps. ``initializer`` is the network's default for its ``kernel_initializer``."""
 
-    def __init__(self, spec: Nest, options: Mapping[str, Any], initializer: Initializer = None) -> None:
+    def __init__(self, spec: Nest, options: Mapping[str, object], initializer: Initializer = None) -> None:
         self.input_spec = self.spec = check_specs("input_tensor_spec", spec)
         self.steps: list[nn.Module] = []
         self.options: dict[str, Any] = {**DEFAULTS, **options}
-        self.initializer = options.get("kernel_initializer") or initializer
+        self.initializer = self.options.get("kernel_initializer") or initializer
         self._norms = {
             "use_bn": check_bool("use_fc_bn", self.options["use_fc_bn"]),
             "use_ln": check_bool("use_fc_ln", self.options["use_fc_ln"]),

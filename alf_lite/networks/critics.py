@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -198,12 +197,12 @@ class _Cosines(Layer):
         return (x.unsqueeze(-1) * torch.arange(1, self.size + 1, device=x.device) * math.pi).cos()
 
 
-def _joined(specs: Nest, options: Mapping[str, Any]) -> Builder:
+def _joined(specs: Nest, options: Mapping[str, object]) -> Builder:
     """The steps that encode an observation and an action, and combine them."""
     net = Builder(specs, options, FAN_IN_UNIFORM)
     observation, action = _observation_and_action(net)
     parts = [observation.encode("observation_"), action.encode("action_")]
-    return net.join(parts, options["observation_action_combiner"])
+    return net.join(parts, net.options["observation_action_combiner"])
 
 
 def _observation_and_action(net: Builder) -> list[Builder]:
