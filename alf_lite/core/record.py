@@ -52,7 +52,6 @@ class Runs:
     way: Way | None = None
     reason = ""
     warned = False
-    fuses = True
     compiles_as_loop = False
     """Whether it has needed help under vmap that compiled code does not get."""
 

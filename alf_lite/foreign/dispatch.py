@@ -14,7 +14,7 @@ from alf_lite.foreign.fusion import Escaped
 from alf_lite.kernels.context import is_recording
 
 
-def run(call: Call) -> Any:
+def run(call: Call, fuses: bool = True) -> Any:
     """Run a call under vmap if that is right, and otherwise in the loop."""
     module = call.roots[0]
     if is_recording():  # vmap does not survive export
@@ -22,10 +22,9 @@ def run(call: Call) -> Any:
     reason = reason_to_loop(module)
     if reason is None:
         try:
-            result = vmap.run(call, children.prepare)
+            result = vmap.run(call, children.prepare, fuses)
         except Escaped:
-            record_of(module).runs.fuses = False
-            return run(call)
+            return run(call, fuses=False)
         except Exception as error:
             reason = explain(error)
         else:

@@ -44,6 +44,7 @@ class Fusion:
         self.n, self.level, self.kernels = n, level, kernels
         self.steps: list[_Step] = []
         self.state: object = None
+        self.inference = torch.is_inference_mode_enabled()
 
     def put_off(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """A placeholder for this call of one of ``FUSABLE``, or None if it has to run now."""
@@ -52,6 +53,8 @@ class Fusion:
             self.flush()
         if not steps:
             if func not in _STARTS or type(x) is not Tensor or _torch.is_any_autocast_enabled():
+                return None
+            if torch.is_inference_mode_enabled() != self.inference:  # no function mode would see that block end
                 return None
             self.input, self.state = x, _torch.autograd_state()
         if func is F.dropout and not (kwargs.get("training") and kwargs.get("p")):

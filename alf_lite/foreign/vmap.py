@@ -26,7 +26,7 @@ from alf_lite.kernels.context import is_eager
 _NO_CONTEXT = contextlib.nullcontext()
 
 
-def run(call: Call, prepare: Any) -> Any:
+def run(call: Call, prepare: Any, fuses: bool) -> Any:
     """Call all members on their slices of the arguments, and keep what they write. If that fails, nothing has changed.
 
     ``prepare`` is as for ``Views``. The views are kept for the next call, and a call takes them for itself.
@@ -44,7 +44,7 @@ def run(call: Call, prepare: Any) -> Any:
             views = None if plans is None else plans.pop(kind, None)
             if views is None or not views.refresh():
                 views = Views(call.roots, functools.partial(_mapped, shape[0], level), None, prepare)
-            mode = views.mode = AsIfPlain(views, shape[0], level, eager and can_fuse() and record_of(module).runs.fuses)
+            mode = views.mode = AsIfPlain(views, shape[0], level, fuses and eager and can_fuse())
             result = _attempt(call, views, mode, eager)
         finally:
             _torch.unwind(outside)

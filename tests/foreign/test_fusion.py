@@ -1,5 +1,7 @@
 """Layers that hand-written code calls one after another run as one kernel, and give what they would apart."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,3 +99,34 @@ def test_the_first_call_under_checkpointing_draws_the_same_masks_twice(reentrant
     y.sum().backward()
     # The output is linear in the input, and the Function's gradient is 1.5 times its slope.
     torch.testing.assert_close((x.grad * x).sum(2) / 1.5, (y - 2 * ensemble.fc.bias).sum(2))
+
+
+def in_inference_mode(m, x):
+    with torch.inference_mode():
+        return m.fc(x)
+
+
+def into_inference_mode(m, x):
+    h = m.fc(x)
+    with torch.inference_mode():
+        return h * 2
+
+
+@pytest.mark.parametrize("other", [in_inference_mode, into_inference_mode, lambda m, x: (m.fc(x), 1 / 0)])
+def test_a_call_that_cannot_fuse_does_not_change_later_ones(other):
+    def forward(m, x, run=None):
+        return run(m, x) if run else m.other(F.dropout(m.fc(x), 0.5))
+
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.other = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    Agent.forward = forward
+    ensemble, x = make_parallel(Agent, N), torch.randn(16, N, 4)
+    torch.manual_seed(1)
+    before = ensemble(x)
+    with contextlib.suppress(ZeroDivisionError):
+        assert ensemble(x, other).shape == x.shape
+    torch.manual_seed(1)
+    assert torch.equal(ensemble(x), before)
