@@ -267,7 +267,7 @@ def _run_fused(
 ) -> Tensor:
     if (type(x) is not Tensor or is_watched()) and not is_tunable(x):  # either may be new since prepare
         return chain(x, blocks if index is None else _gathered(blocks, index))
-    if not weights[0].requires_grad and x.requires_grad and torch.is_grad_enabled():
+    if not weights[0].requires_grad and routine.is_taped([x, *weights]):
         x = x.clone()  # torch keeps no input for a frozen layer, so its caller may go on to write into it
     seed = torch.randint(1 << 62, (), device="cpu") if random else None
     return routine.run("mlp", options, [x, index, seed, *weights])[0]

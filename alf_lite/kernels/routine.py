@@ -38,9 +38,14 @@ class Routine(NamedTuple):
 ROUTINES: dict[str, Routine] = {}
 
 
+def is_taped(inputs: Tensors) -> bool:
+    """Whether a call on these has to keep what a backward pass needs."""
+    return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in inputs]
+
+
 def run(name: str, options: str, inputs: Tensors) -> Sequence[Tensor]:
     """The outputs of the routine ``name``."""
-    taped = torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in inputs]
+    taped = is_taped(inputs)
     if torch.compiler.is_compiling():
         present, tensors = [t is not None for t in inputs], [t for t in inputs if t is not None]
         return (torch.ops.alf_lite.taped if taped else torch.ops.alf_lite.forward)(

@@ -8,7 +8,9 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+from alf_lite import make_parallel
 from alf_lite.errors import InputError
 from alf_lite.kernels import linear, routine
 from alf_lite.kernels.activations import FUSED
@@ -285,3 +287,16 @@ def test_tensors_whose_memory_is_not_simply_their_values():
 
 def test_large_buffers_are_ordinary_tensors():
     assert launch.empty(3 << 20).fill_(1).sum() == 3 << 20
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_frozen_first_layer_does_not_hold_on_to_its_input(inference):
+    ensemble = make_parallel(nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 1)), 3)
+    ensemble[0].requires_grad_(False)
+    with torch.inference_mode(inference):
+        x = torch.randn(16, 3, 5)
+    (expected,) = torch.autograd.grad(ensemble(x.clone()).sum(), ensemble[2].weight)
+    y = ensemble(x)
+    with torch.inference_mode(inference):
+        x.zero_()
+    assert torch.equal(torch.autograd.grad(y.sum(), ensemble[2].weight)[0], expected)
