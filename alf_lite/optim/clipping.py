@@ -16,14 +16,14 @@ _mul_ = _torch.on_lists("mul_")
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: nn.Module | Tensor | Iterable[nn.Module | Tensor], max_norm: Setting, norm_type: float = 2.0
+    ensemble: nn.Module | Tensor | Iterable[nn.Module | Tensor], max_norm: Setting, norm_type: float = 2.0
 ) -> Tensor:
     """Clip each member's gradients by their own norm, and return the ``[n]`` norms from before.
 
     ``torch.nn.utils.clip_grad_norm_`` takes one norm of all members, so that one large gradient shrinks the rest.
 
     Args:
-        parameters: An ensemble, several of one size, a module that holds them, or their parameters. Member i of
+        ensemble: An ensemble, several of one size, a module that holds them, or their parameters. Member i of
             each counts towards norm i. The gradients are changed in place.
         max_norm: A number, or one for each member. The values of a tensor on a GPU are not checked.
         norm_type: The order of the norm; ``math.inf`` for the largest entry.
@@ -34,7 +34,7 @@ def clip_grad_norm_(
     >>> clip_grad_norm_(ensemble, 1.0)
     tensor([5.0000, 0.5000])
     """
-    params = _collect(parameters)
+    params = _collect(ensemble)
     n = count_members(params)
     limit: float | Tensor
     if isinstance(max_norm, Tensor) and (torch.compiler.is_compiling() or not max_norm.is_cpu):

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, overload
 
 import torch
@@ -76,6 +76,31 @@ class Member:
         self.progress = progress
 
 
+class States(MutableMapping[Tensor, Any]):
+    """The ``state`` of several optimisers as one mapping, whose changes reach them."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self.homes = {p: o.state for o in optimizers for group in o.param_groups for p in group["params"]}
+
+    def __getitem__(self, parameter: Tensor) -> Any:
+        return self.homes[parameter][parameter]
+
+    def __setitem__(self, parameter: Tensor, state: Any) -> None:
+        self.homes[parameter][parameter] = state
+
+    def __delitem__(self, parameter: Tensor) -> None:
+        del self.homes[parameter][parameter]
+
+    def __contains__(self, parameter: Any) -> bool:
+        return parameter in self.homes.get(parameter, ())
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (parameter for parameter, home in self.homes.items() if parameter in home)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 class PerMember(Optimizer):
     """A separate optimiser of any kind for each member, behind the interface of one.
 
@@ -132,9 +157,9 @@ class PerMember(Optimizer):
         return [group for member in self.members for group in member.groups]
 
     @property
-    def state(self) -> dict[Tensor, dict[str, object]]:  # type: ignore[override]
+    def state(self) -> States:  # type: ignore[override]
         """The state of every member's parameters."""
-        return {p: own for member in self.members for o in member.optimizers for p, own in o.state.items()}
+        return States([optimizer for member in self.members for optimizer in member.optimizers])
 
     def optimizers(self, index: int) -> list[Optimizer]:
         """What ``build`` returned for one member, as a list. Change that member's settings here."""

@@ -12,7 +12,7 @@ from alf_lite.optim import clipping
 
 def test_by_each_members_own_norm():
     ensemble = make_parallel(nn.Linear(2, 1, bias=False), 2)
-    assert clip_grad_norm_(ensemble, 1).tolist() == [0, 0]
+    assert clip_grad_norm_(ensemble=ensemble, max_norm=1).tolist() == [0, 0]
     ensemble.weight.grad = torch.tensor([[[3.0, 4.0]], [[0.3, 0.4]]])
     assert clip_grad_norm_(ensemble, 1).tolist() == pytest.approx([5, 0.5])
     assert ensemble.weight.grad.flatten().tolist() == pytest.approx([0.6, 0.8, 0.3, 0.4])

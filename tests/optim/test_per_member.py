@@ -230,3 +230,13 @@ def test_mistakes():
     with pytest.raises(ValueError, match="none of this ensemble's"):
         copy_member(make_parallel(nn.Linear(3, 1), N), 0, 1, optimizer)
     torch.testing.assert_close(optimizer.state_dict()["members"], before["members"])
+
+
+def test_clearing_the_state_reaches_every_member():
+    ensemble = make_parallel(nn.Linear(2, 1), 3)
+    optimizer = optim.PerMember(ensemble, lambda member: AdamW(member.parameters()))
+    ensemble(torch.randn(4, 3, 2)).sum().backward()
+    optimizer.step()
+    assert len(optimizer.state) == 6
+    optimizer.state.clear()
+    assert [len(optimizer.optimizers(i)[0].state) for i in range(3)] == [0, 0, 0]
