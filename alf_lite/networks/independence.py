@@ -10,10 +10,11 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 def treats_rows_alone(module: nn.Module) -> bool:
     """Whether each row of the output is known to depend on that row of the input alone."""
-    return all(_alone(node) for node in module.modules())
+    nodes = list(module.modules())
+    return all(map(_alone, nodes, [module, *nodes]))
 
 
-def _alone(node: nn.Module) -> bool:
+def _alone(node: nn.Module, previous: nn.Module) -> bool:
     kind, state = member_type(node), vars(node)
     if is_hooked(node) or not is_known(node) or (node.training and "running_mean" in node._buffers):
         return False
@@ -21,6 +22,6 @@ def _alone(node: nn.Module) -> bool:
         return bool(state["track_running_stats"])
     if kind in STOCK_TYPES:
         dim = state.get("dim", state.get("start_dim", 1)) or 0
-        off_batch = dim > 0 or dim == -1  # -1 could reach the batch only on [B]
+        off_batch = dim > 0 or (dim == -1 and "weight" in previous._parameters)  # otherwise the input may be [B]
         return off_batch and not state.get("scale_grad_by_freq") and state.get("batch_first", True)
     return True

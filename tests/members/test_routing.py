@@ -339,3 +339,10 @@ def test_dropout_is_the_same_with_and_without_gradients(function):
         with mode():
             results.append(function(ensemble, [2, 0, 1, 2], x))
     probes.assert_close(*results)
+
+
+def test_route_keeps_a_softmax_over_rows_within_each_member():
+    scores = layers.Sequential(layers.FC(4, 1), layers.Reshape(()), nn.Softmax(-1))
+    ensemble, index = make_parallel(scores, 3), torch.tensor([0, 1, 1, 1, 2, 2])
+    totals = torch.zeros(3).index_add(0, index, route(ensemble, index, torch.randn(6, 4)))
+    torch.testing.assert_close(totals, torch.ones(3))
