@@ -53,7 +53,7 @@ def summary(module: nn.Module | Callable[..., Any], *args: Any, **kwargs: Any) -
 
     >>> print(summary(FC(4, 2).double().make_parallel(3)))
     path    module  output     parameters  runs on
-    (root)  FC      [B, 3, 2]          30  kernel: linear (baddbmm)
+    (root)  FC      [B, 3, 2]          30  kernel: linear (portable)
     30 parameters, 30 trainable; ensemble of 3
     """
     module, method = split_method(module)

@@ -154,15 +154,9 @@ def clone(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def scratch_copy(module: nn.Module, hooks: bool = True) -> Any:
+def scratch_copy(module: nn.Module) -> Any:
     """A deep copy of ``module``, to run or overwrite without disturbing it."""
-
-    def edit(node: nn.Module, state: State) -> type:
-        if not hooks:
-            state.update({name: OrderedDict() for name in CALL_HOOKS})
-        return type(node)
-
-    return rebuild(module, clone, edit, deep=True)[module]
+    return rebuild(module, clone, lambda node, state: type(node), deep=True)[module]
 
 
 def same_generators(module: nn.Module, *tensors: Tensor) -> Any:
