@@ -292,7 +292,12 @@ def on_lists(name: str) -> Any:
         columns = [value if isinstance(value, (list, tuple)) else [value] * len(tensors) for value in rest]
         return [getattr(tensor, name)(*others) for tensor, *others in zip(tensors, *columns, strict=True)]
 
-    return find(f"_foreach_{name}") or in_turn
+    def unless_sharded(tensors: list[torch.Tensor], *rest: Any) -> Any:
+        return (in_turn if any(hasattr(tensor, "device_mesh") for tensor in tensors) else at_once)(tensors, *rest)
+
+    at_once = find(f"_foreach_{name}") or in_turn
+    # In torch 2.11 a list of DTensors cannot be given a list of weights.
+    return unless_sharded if name == "lerp_" and torch.__version__ < "2.13" else at_once
 
 
 def keep_address(tensor: torch.Tensor) -> torch.Tensor:
