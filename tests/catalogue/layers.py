@@ -93,7 +93,7 @@ CASES = {
     "Lambda-axis": Case(lambda: L.Lambda(row_mean), normal(4)),
     "Replicate": Case(lambda: L.Replicate(4), normal(4)),
     "Replicate-heads": Case(
-        lambda: L.Sequential(L.FC(4, 4, torch.relu), L.Replicate(3), L.FC(4, 2, use_ln=True).make_parallel(3)),
+        lambda: L.Sequential(L.FC(4, 4, torch.relu), L.Replicate(3), L.FC(4, 6, use_ln=True).make_parallel(3)),
         normal(4),
     ),
     "NestConcat": Case(L.NestConcat, NAMED),
