@@ -124,8 +124,7 @@ weight_norm = find("_weight_norm")
 redispatch = find("overrides.redispatch_function")  # public, but new in torch 2.12
 # Turns one Python tensor into another. torch.utils.swap_tensors refuses those that have weak references.
 swap_tensors, _is_forward_grad_enabled = find("_C._swap_tensor_impl"), find("_C._is_fwd_grad_enabled")
-_backward_task = find("_C._current_graph_task_id")
-CAN_FUSE_CALLS = bool(swap_tensors and _is_forward_grad_enabled and _backward_task)
+CAN_FUSE_CALLS = bool(swap_tensors and _is_forward_grad_enabled)
 HAS_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
 
 
@@ -146,12 +145,6 @@ def current_vmap() -> tuple[int, int] | None:
 def autograd_state() -> tuple[object, ...]:
     """What changes on the way into ``no_grad``, an ``autograd.Function``, a checkpoint or another transform."""
     return torch.is_grad_enabled(), _is_forward_grad_enabled(), _level(), saved_tensor_hooks()
-
-
-def may_be_checkpointing() -> bool:
-    """Whether this may be either pass of a checkpoint: under its hooks, in an ``autograd.Function`` or in backward."""
-    in_function = not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
-    return saved_tensor_hooks() is not None or in_function or _backward_task() != -1
 
 
 def stack_depths() -> tuple[int, int]:

@@ -122,11 +122,6 @@ class Fusion:
         return inner if axis == 0 else inner.expand(self.n, *inner.shape) if axis is None else inner.movedim(axis, 0)
 
 
-def can_fuse() -> bool:
-    """Not under activation checkpointing, whose two passes must do the same even if the first finds an escape."""
-    return _torch.CAN_FUSE_CALLS and not _torch.may_be_checkpointing()
-
-
 def _linear(whole: Any, blocks: list[Block], weight: Tensor, bias: Tensor | None = None) -> bool:
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return False

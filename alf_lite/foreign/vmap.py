@@ -14,7 +14,6 @@ from alf_lite.core.layer import Lambda
 from alf_lite.core.record import member_type, record_of, shape_of
 from alf_lite.foreign import functions, randomness
 from alf_lite.foreign.arguments import Arguments, Call, deliver
-from alf_lite.foreign.fusion import can_fuse
 from alf_lite.foreign.journal import storage_of
 from alf_lite.foreign.mode import AsIfPlain
 from alf_lite.foreign.mutations import Outcome
@@ -44,7 +43,7 @@ def run(call: Call, prepare: Any, fuses: bool) -> Any:
             views = None if plans is None else plans.pop(kind, None)
             if views is None or not views.refresh():
                 views = Views(call.roots, functools.partial(_mapped, shape[0], level), None, prepare)
-            mode = views.mode = AsIfPlain(views, shape[0], level, fuses and eager and can_fuse())
+            mode = views.mode = AsIfPlain(views, shape[0], level, fuses and eager and _torch.CAN_FUSE_CALLS)
             result = _attempt(call, views, mode, eager)
         finally:
             _torch.unwind(outside)

@@ -64,15 +64,16 @@ CASES = {
 }
 
 
+def build(forward):
+    net = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4))
+    return Custom(forward, other=nn.Linear(4, 4), norm=nn.LayerNorm(4), drop=nn.Dropout(0), net=net)
+
+
 @pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4)])
 @pytest.mark.parametrize("name", CASES)
 def test_fused_calls_equal_the_members(name, shape, monkeypatch):
-    def build():
-        net = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4))
-        return Custom(forward, other=nn.Linear(4, 4), norm=nn.LayerNorm(4), drop=nn.Dropout(0), net=net)
-
     (forward, wanted), sizes, run = CASES[name], [], fusion.Fusion._run
-    ensemble = assert_runs("vmap", build, randn(*shape))
+    ensemble = assert_runs("vmap", lambda: build(forward), randn(*shape))
     monkeypatch.setattr(fusion.Fusion, "_run", lambda *args: sizes.append(len(args[2])) or run(*args))
     ensemble(randn(*shape))
     assert wanted is None or list(filter(None, sizes)) == wanted
@@ -99,6 +100,22 @@ def test_the_first_call_under_checkpointing_draws_the_same_masks_twice(reentrant
     y.sum().backward()
     # The output is linear in the input, and the Function's gradient is 1.5 times its slope.
     torch.testing.assert_close((x.grad * x).sum(2) / 1.5, (y - 2 * ensemble.fc.bias).sum(2))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_checkpointing_changes_neither_masks_nor_gradients(name, reentrant):
+    def forward(m, x):
+        outputs = CASES[name][0](m, m.other(F.dropout(m.fc(x), 0.5)))
+        return F.dropout(m.fc(sum(outputs) if isinstance(outputs, tuple) else outputs), 0.5)
+
+    ensemble, x, results = make_parallel(lambda: build(forward), N), torch.randn(9, N, 4, requires_grad=True), []
+    for call in (lambda: checkpoint(ensemble, x, use_reentrant=reentrant), lambda: ensemble(x)):
+        torch.manual_seed(1)
+        x.grad, y = None, call()
+        y.sum().backward()
+        results.append((y, x.grad))
+    torch.testing.assert_close(*results)
 
 
 def in_inference_mode(m, x):
