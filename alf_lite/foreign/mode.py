@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alf_lite import _torch
@@ -147,7 +148,15 @@ def _write(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 def _on_kernel(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = escape(RULES[func], args, kwargs)
+    if result is None and _torch.is_any_autocast_enabled() and autocast.hides_operators(func):
+        return _look_inside(mode, func, args, kwargs)
     return func(*args, **kwargs) if result is None else result
+
+
+def _keep_dtype(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """vmap applies a norm's weights in a step of their own, which would raise the result to their dtype."""
+    y = _write(mode, func, args, kwargs) if may_write(func) else func(*args, **kwargs)
+    return y.to(args[0].dtype)
 
 
 def _read(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -279,6 +288,7 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys(FREEZERS, _set_requires_grad),
     **dict.fromkeys([_FIELDS.grad.__get__, _FIELDS.grad.__set__, torch.autograd.grad], _needs_autograd),
     **dict.fromkeys(_methods("backward register_hook retain_grad detach_"), _needs_autograd),
+    **dict.fromkeys([F.group_norm, F.batch_norm, F.instance_norm], _keep_dtype),
     torch.autograd.backward: _needs_autograd,
     _FIELDS.data.__get__: _get_data,
     _FIELDS.data.__set__: _set_data,

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from alf_lite import LoopWarning, call_members, make_parallel, member, stack
+from alf_lite import LoopWarning, _torch, call_members, make_parallel, member, stack
 from alf_lite.foreign import autocast
 from tests.by_member import Custom, N, assert_runs, assert_same_call, distinct, path_of, randn
 
@@ -403,6 +403,25 @@ def test_autocast_gives_the_plain_dtype(name, device):
         finally:
             torch.set_autocast_enabled(device, False)
     assert (got.dtype, path_of(ensemble)) == (wanted.dtype, "vmap")
+
+
+@pytest.mark.parametrize(
+    ("part", "call"),
+    [
+        (lambda: nn.GroupNorm(2, 4), lambda part, x: part(x)),
+        (lambda: nn.BatchNorm1d(4), lambda part, x: part(x)),
+        (lambda: nn.InstanceNorm1d(4, affine=True), lambda part, x: part(x)),
+        (lambda: nn.MultiheadAttention(4, 2), lambda part, x: part(x, x, x)[0]),
+    ],
+)
+def test_float32_weights_do_not_raise_the_dtype_under_autocast(part, call):
+    if isinstance(part(), nn.MultiheadAttention) and _torch.redispatch is None:
+        pytest.skip("torch 2.11 hides the operators inside its Python functions")
+    ensemble = make_parallel(lambda: Custom(lambda m, x: call(m.part, m.fc(x)), part=part()), N)
+    x = torch.randn(3, N, 4, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(ensemble(x)[:, 1], member(ensemble, 1)(x[:, 1]), atol=0.05, rtol=0.05)
+    assert path_of(ensemble).startswith("vmap")
 
 
 @pytest.mark.parametrize(("macro", "ours"), [("LOWER_PRECISION_FP", autocast.LOWERED), ("PROMOTE", autocast.WIDEST)])
