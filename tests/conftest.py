@@ -1,13 +1,20 @@
+import gc
+
 import gin
 import pytest
-import torch
 
 from alf_lite.kernels import linear, recurrent
+from tests.probes import seed
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise every full collection walks all that the test files have imported and built
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    torch.manual_seed(0)
+    seed(0)
     yield
     gin.clear_config()
 

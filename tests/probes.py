@@ -69,10 +69,14 @@ def loss_of(result):
     return sum((y.sin() + y / 2).sum() for y in values(result) if y.is_floating_point())
 
 
+def seed(value):
+    """``torch.manual_seed``, without the millisecond that it spends on a traceback for each absent device."""
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(value)
+
+
 def outputs(function, args):
     """The values of a call, with the same random numbers each time."""
-    # For each device that is absent, torch.manual_seed spends a millisecond on saving a traceback.
-    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(1)
+    seed(1)
     return values(function(*args))
 
 
