@@ -61,7 +61,7 @@ class Subset:
         for node, view, before in self.writers:
             tensors: dict[str, Any] = {**(view._parameters if eager else {}), **view._buffers}
             for name, new in tensors.items():
-                if isinstance(new, Tensor) and new is before.get(name):
+                if new is before.get(name) and new is not None:
                     is_written = name in view._buffers and (_keeps_statistics(node) or torch.compiler.is_compiling())
                     if is_written or (self.written and storage_of(new) in self.written):
                         found.append((node, name, new))
