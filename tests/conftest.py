@@ -3,7 +3,7 @@ import gc
 import gin
 import pytest
 
-from alf_lite.kernels import linear, recurrent
+from alf_lite.kernels import linear_compiled, recurrent
 from tests.probes import seed
 
 
@@ -22,5 +22,5 @@ def fresh_state():
 @pytest.fixture
 def tuned(monkeypatch):
     """Sends even the smallest float32 input down the paths that are tuned for the CPU."""
-    monkeypatch.setattr(linear, "MIN_PLAIN_ROWS", 0)
+    monkeypatch.setattr(linear_compiled, "MIN_PLAIN_ROWS", 0)
     monkeypatch.setattr(recurrent, "MIN_ROWS", 1)

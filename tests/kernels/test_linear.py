@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import alf_lite
 from alf_lite import layers
-from alf_lite.kernels import linear, norms
+from alf_lite.kernels import linear, linear_compiled, norms
 from alf_lite.kernels.activations import FUSED
 
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Mish, nn.Identity]
@@ -20,7 +20,7 @@ ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.LeakyReLU, nn.SiLU, nn.G
 @pytest.fixture(params=["portable", "compiled"])
 def path(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(linear, "is_tunable", lambda *tensors: False)
+        monkeypatch.setattr(linear_compiled, "is_tunable", lambda *tensors: False)
     else:
         request.getfixturevalue("tuned")
 
