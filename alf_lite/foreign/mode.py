@@ -154,9 +154,11 @@ def _on_kernel(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) ->
 
 
 def _keep_dtype(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    """vmap applies a norm's weights in a step of their own, which would raise the result to their dtype."""
-    y = _write(mode, func, args, kwargs) if may_write(func) else func(*args, **kwargs)
-    return y.to(args[0].dtype)
+    """A norm of half-precision input with float32 weights, which vmap refuses or answers in float32."""
+    x, run = args[0], functools.partial(_write, mode, func) if may_write(func) else lambda a, k: func(*a, **k)
+    if x.element_size() == 2 and any(t.dtype == torch.float32 for t in tensors_in((args, kwargs))):
+        return run((x.float(), *args[1:]), kwargs).to(x.dtype)
+    return run(args, kwargs)
 
 
 def _read(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
