@@ -26,7 +26,7 @@ from alf_lite.core.graph import (
 from alf_lite.core.guards import Guard, Plans, facts_of, guard_of
 from alf_lite.core.record import is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import is_known
-from alf_lite.foreign.journal import storages_of
+from alf_lite.foreign.journal import storage_of, storages_of
 from alf_lite.foreign.mentions import names_in, names_in_method
 from alf_lite.foreign.objects import ATOMS, Copier, Differing, Snapshot, has_hidden_state, is_array, shallow_copy, walk
 from alf_lite.foreign.operators import Refusal, Unbatchable
@@ -225,7 +225,20 @@ class Views:
             raise
         return own
 
+    def _buffer_behind(self, rows: Sequence[Any]) -> Tensor | None:
+        """The buffer of which these are the members' own slices, as after ``self.last = self.mean``."""
+        if type(rows[0]) is not Tensor or (storage := storage_of(rows[0])) is None or rows[0].is_meta:
+            return None
+        for tensor, _, _ in self.tensors.values():
+            if storage_of(tensor) is storage and not tensor.requires_grad and not _torch.is_batched(tensor):
+                slices = tensor.unbind(0) if self.index is None else [tensor[self.index]]
+                if len(slices) == len(rows) and all(map(_is_same_memory, slices, rows)):
+                    return tensor
+        return None
+
     def _leaf(self, first: Any, *others: Any) -> Any:
+        if (buffer := self._buffer_behind((first, *others))) is not None:
+            return self._tensor(buffer)
         if all(other is first for other in others):
             if isinstance(first, nn.Module) and id(first) in self.parts:
                 return self.view(first)
@@ -252,6 +265,10 @@ class Views:
                 raise Unbatchable("it reads a setting that differs between the members")
             return Differing((first, *others))
         return shallow_copy(first) if is_array(first) or has_hidden_state(first) else first
+
+
+def _is_same_memory(tensor: Tensor, other: Any) -> bool:
+    return type(other) is Tensor and other.dtype == tensor.dtype and other.is_set_to(tensor)
 
 
 def _do_nothing() -> None:

@@ -358,3 +358,24 @@ class PartlyFrozen(nn.Module):
 @pytest.mark.filterwarnings("error")
 def test_a_result_from_no_grad_can_be_written_into():
     assert_parallel_equivalent(PartlyFrozen(), torch.randn(6, 4))
+
+
+@pytest.mark.parametrize("path", ["vmap", "loop"])
+def test_a_second_name_for_a_buffer_follows_it(path):
+    def forward(m, x):
+        if m.alias is None:
+            m.alias = m.total
+        m.total.add_(x.detach().mean(0))
+        return m.fc(x) + m.alias * (x.sum().item() if path == "loop" else 1)
+
+    def build():
+        module = Custom(forward)
+        module.alias = None
+        module.register_buffer("total", torch.zeros(4))
+        return module
+
+    members = distinct(build)
+    ensemble = stack(members)
+    for _ in range(3):
+        assert_same_call(ensemble, members, randn(3, 4))
+    assert path_of(ensemble).startswith(path)
