@@ -7,11 +7,13 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.utils.parametrize
 import torch.utils.checkpoint
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def find(path: str) -> Any:
@@ -58,16 +60,16 @@ def write_count(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
-def tensor_check(tensors: list[torch.Tensor]) -> Callable[[], bool]:
-    """A check that fails if these tensors' shapes, dtypes, devices or ``requires_grad`` change, and may fail anyway.
+def tensor_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A check that fails on tensors of other types, shapes, strides, dtypes, devices or ``requires_grad`` than these.
 
-    It is the compiler's guard, which takes a fifth of the time that Python needs to read those fields.
+    It may fail anyway. It is the compiler's guard, which takes a fifth of the time that Python needs to read those.
     """
     guards = find("_C._dynamo.guards.TensorGuards")
     plain = torch.Tensor, torch.nn.Parameter
     if guards is None or not all(type(t) in plain and t.layout is torch.strided and not t.is_nested for t in tensors):
-        return lambda: False
-    return functools.partial(guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, *tensors)
+        return lambda *_: False
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Callable[..., Any], ...]:
@@ -229,12 +231,17 @@ def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
 # ---- Kernels ----
 
 
-def constant_when_compiled(function: Callable[[str], bool]) -> Callable[[str], bool]:
+def constant_when_compiled(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, which would take a second to import the compiler."""
     function.__dict__["_dynamo_marked_constant"] = True
     return function
 
 
+# What a Triton kernel is launched on. The public functions take several microseconds.
+current_gpu = find("_C._cuda_getDevice") or torch.cuda.current_device
+current_stream = find("_C._cuda_getCurrentRawStream") or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+_precision_of = find("_C._get_fp32_precision_getter") or (lambda *_: torch.backends.cuda.matmul.fp32_precision)
+gpu_precision = functools.partial(_precision_of, "cuda", "matmul")
 # Whether this backward pass needs a node. Without it, gradients that nobody asked for are worked out too.
 will_engine_execute_node = find("_C._will_engine_execute_node")
 # Tells a gradient of ``is_grads_batched=True``, which has no memory of its own.
@@ -316,6 +323,26 @@ class OptimizerProtocols:
     def leave_unwrapped(step: Any) -> None:
         """Keep a scheduler from wrapping ``step`` to set ``_opt_called``, which ``torch.compile`` cannot trace."""
         step._wrapped_by_lr_sched = True
+
+    @staticmethod
+    def wrap_when_needed(step: _Function) -> _Function:
+        """torch wraps ``step`` for its hooks and its profiler, which takes 15 microseconds even if there are none."""
+        home = sys.modules[torch.optim.Optimizer.__module__]
+        shared = [getattr(home, f"_global_optimizer_{kind}_hooks", True) for kind in ("pre", "post")]
+        wrapped = torch.optim.Optimizer.profile_hook_step(step)
+        is_profiling = find("_C._autograd._profiler_enabled") or (lambda: True)
+
+        @functools.wraps(step)
+        def either(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or shared[0] or shared[1] or is_profiling():
+                return wrapped(self, *args, **kwargs)
+            own = vars(self).get("_optimizer_step_pre_hooks", True) or vars(self).get(
+                "_optimizer_step_post_hooks", True
+            )
+            return (wrapped if own else step)(self, *args, **kwargs)
+
+        either.__dict__["hooked"] = True
+        return either  # type: ignore[return-value]
 
 
 # ---- Several processes ----

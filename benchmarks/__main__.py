@@ -50,20 +50,20 @@ def main(argv: list[str] | None = None) -> int:
         rates = blas.rates(device)
         switch = blas.switch_helps(rates)
         print(page.put("machine", report.machine(device, rates, options.seed, switch)), end="\n\n")
-        print(report.table(report.HEADER, []), flush=True)
+        print(report.table(report.header(device.type), []), flush=True)
         for workload in chosen:
             interfaces = tuple(name for name in workload.interfaces if compiled or name != "compiled")
             arguments = dataclasses.replace(workload, interfaces=interfaces), device, rounds, compiled
             if result := attempt(workload.name, ensembles.measure, *arguments, switch):
                 results.append(result)
-                print("| " + " | ".join(report.row(result, max(rates.values()))) + " |", flush=True)
+                print("| " + " | ".join(report.row(result, max(rates.values()), device.type)) + " |", flush=True)
                 if options.times:
                     print("", report.every_time(result), "", sep="\n", flush=True)
-                page.put("workloads", report.workloads(results, max(rates.values())))
+                page.put("workloads", report.workloads(results, max(rates.values()), device.type))
         rates = {name: max(rate, rates.get(name, 0)) for name, rate in blas.rates(device).items()}
         print("", page.put("machine", report.machine(device, rates, options.seed, switch)), sep="\n")
-        print("", page.put("workloads", report.workloads(results, max(rates.values()))), sep="\n")
-        print("", page.put("interfaces", report.interfaces(results)), sep="\n")
+        print("", page.put("workloads", report.workloads(results, max(rates.values()), device.type)), sep="\n")
+        print("", page.put("interfaces", report.interfaces(results, device.type)), sep="\n")
         print("", page.put("absences", report.absences(results)), sep="\n", flush=True)
         if options.chart:
             attempt("chart", report.chart, results, options.chart, report.processor(device))

@@ -135,9 +135,9 @@ def stacked(members: list[nn.Module], tensors: Any = nn.Module.parameters) -> li
     return [torch.stack(same).detach() for same in zip(*map(tensors, members), strict=True)]
 
 
-def compiler(like: Tensor) -> Callable[[Any], Any]:
+def compiler(like: Tensor, graphs: bool = True) -> Callable[[Any], Any]:
     """``torch.compile`` in the mode that suits the device."""
-    return functools.partial(torch.compile, dynamic=False, mode="reduce-overhead" if like.is_cuda else None)
+    return functools.partial(torch.compile, dynamic=False, mode="reduce-overhead" if like.is_cuda and graphs else None)
 
 
 def joined(inputs: Inputs) -> Tensor:

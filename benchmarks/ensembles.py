@@ -23,18 +23,24 @@ class Result:
     memory: float | None = None
     """Our peak in the last timing before the update, over that of the peer written by hand."""
 
-    def fastest_peer(self, timing: str, good_blas: bool = False) -> str:
-        """The fastest of the PyTorch peers. Those with oneDNN switched on count only for ``good_blas``."""
+    def fastest_peer(self, timing: str, among: str = "PyTorch") -> str:
+        """The fastest of the PyTorch peers.
+
+        Those with oneDNN switched on count only among ``"good BLAS"``, and ``"eager"`` leaves out CUDA graphs and
+        ``torch.compile``.
+        """
         seconds = self.seconds[timing]
-        others = seconds.keys() - {"JAX", *self.workload.interfaces}
-        return min((name for name in others if good_blas or not name.endswith(blas.SUFFIX)), key=seconds.__getitem__)
+        names = [name for name in seconds if name.split(",")[0] not in ("JAX", *self.workload.interfaces)]
+        excluded = {"PyTorch": (blas.SUFFIX,), "good BLAS": (), "eager": (blas.SUFFIX, peers.GRAPH, "compiled")}[among]
+        return min((name for name in names if not name.endswith(excluded)), key=seconds.__getitem__)
 
     def ratio(self, timing: str, peer: str = "PyTorch", interface: str | None = None) -> float | None:
-        """How many times as fast as ``peer`` we are. ``"PyTorch"`` and ``"good BLAS"`` stand for the fastest."""
-        seconds = self.seconds.get(timing, {})
-        if seconds and peer in ("PyTorch", "good BLAS"):
-            peer = self.fastest_peer(timing, peer == "good BLAS")
-        return seconds[peer] / seconds[interface or self.workload.interfaces[0]] if peer in seconds else None
+        """How many times as fast as ``peer`` we are. That may be one of the sets that ``fastest_peer`` takes."""
+        seconds, first = self.seconds.get(timing, {}), self.workload.interfaces[0]
+        if seconds and peer in ("PyTorch", "good BLAS", "eager"):
+            peer = self.fastest_peer(timing, peer)
+        ours = first + interface if interface == peers.GRAPH else interface or first
+        return seconds[peer] / seconds[ours] if peer in seconds and ours in seconds else None
 
     def share_of_limit(self, rate: float) -> float | None:
         """The time that the products of the forward and backward passes need at ``rate``, over ours."""
@@ -70,6 +76,8 @@ def measure(workload: Workload, device: torch.device, rounds: int, compiled: int
     builders |= {
         name: functools.partial(contenders.ours, name, workload, members, inputs) for name in workload.interfaces
     }
+    if device.type == "cuda":
+        builders[workload.interfaces[0] + peers.GRAPH] = lambda: peers.Graphed(builders[workload.interfaces[0]]())
     entries: dict[str, Any] = {}
     found = {}
     for name, build in builders.items():

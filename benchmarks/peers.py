@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.contenders import RATE, TAU, Contender, Inputs, compiler, joined, method, stacked
-from benchmarks.families import Recurrence
+from benchmarks.families import MLP, Recurrence
 from benchmarks.workloads import Workload
+
+GRAPH = ", CUDA graph"
 
 
 def builders(workload: Workload, members: list[nn.Module], inputs: Inputs, compiled: int) -> dict[str, Any]:
@@ -28,24 +30,37 @@ def builders(workload: Workload, members: list[nn.Module], inputs: Inputs, compi
         found[name] = functools.partial(build, *arguments)
         if position < compiled and not workload.diversity:  # torch.compile has no double backward
             found[f"{name}, compiled"] = functools.partial(build, *arguments, compile=True)
-    best = "by hand" if family.by_hand else "vmap"
+    best = ["by hand" if family.by_hand else "vmap"]
     if isinstance(family, Recurrence) and not inputs[0].is_cpu:
-        best = "by hand, fused cell"
-        found[best] = functools.partial(_by_hand, *arguments, step=family.fused_step)
+        best = ["by hand, fused cell"]
+        found[best[0]] = functools.partial(_by_hand, *arguments, step=family.fused_step)
     if inputs[0].is_cuda:
-        found[f"{best}, CUDA graph"] = lambda: Graphed(found[best]())
+        graphed = {name: found[name] for name in best + ["loop"] * (not isinstance(family, MLP))}
+        if "by hand, compiled" in found:  # the compiler's own graphs leave out the loss and the optimiser
+            graphed["by hand, compiled"] = functools.partial(_by_hand, *arguments, compile=True, graphs=False)
+        found |= {name + GRAPH: lambda build=build: Graphed(build()) for name, build in graphed.items()}
     return found
 
 
 class Graphed:
-    """A peer with each of its timings captured as one CUDA graph. Has the methods of a ``Contender``."""
+    """A ``Contender`` with each of its timings captured as one CUDA graph, and with the same methods."""
 
     def __init__(self, peer: Contender) -> None:
         self.workload, self.peer, self.graphs = peer.workload, peer, {}
-        self.results = peer.results
-        peer.optimizer = fused_adam(peer.weights, RATE, capturable=True)
+        if type(peer.optimizer) is torch.optim.Adam:
+            peer.optimizer = fused_adam(peer.weights, RATE, capturable=True)
         some = self.workload.draw_targets()
         self.some = None if some is None else torch.tensor(some, device=peer.inputs[0].device)
+
+    def results(self) -> tuple[Tensor, float]:
+        """Raises if the forward pass waits for the GPU, as no graph can."""
+        found = self.peer.results()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            self.peer.forward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return found
 
     def forward(self) -> None:
         self._replay("forward")
@@ -163,7 +178,12 @@ def _tensordict(workload: Workload, members: list[nn.Module], inputs: Inputs, co
 
 
 def _by_hand(
-    workload: Workload, members: list[nn.Module], inputs: Inputs, compile: bool = False, step: Any = None
+    workload: Workload,
+    members: list[nn.Module],
+    inputs: Inputs,
+    compile: bool = False,
+    step: Any = None,
+    graphs: bool = True,
 ) -> Contender:
     family, apply = workload.family, workload.family.by_hand
     pairs = zip(family.arrange(stacked(members)), members[0].parameters(), strict=True)
@@ -172,5 +192,5 @@ def _by_hand(
         # People compile one step, as all of time takes minutes. In a CUDA graph, each step would overwrite the last.
         apply = functools.partial(apply, step=torch.compile(family.step, dynamic=False) if compile else step)
     elif compile:
-        apply = compiler(inputs[0])(apply)
+        apply = compiler(inputs[0], graphs)(apply)
     return _functional(workload, inputs, weights + stacked(members, nn.Module.buffers), apply)

@@ -10,19 +10,24 @@ from typing import Any
 import torch
 
 from benchmarks.ensembles import Result
+from benchmarks.peers import GRAPH
 from benchmarks.workloads import TIMINGS
 
-_PEERS = ("PyTorch", "good BLAS", "JAX")
-HEADER = [
-    "Workload",
-    "Against PyTorch",
-    "On a good BLAS",
-    "Against JAX",
-    "Our ms",
-    "Fastest peer",
-    "Of limit",
-    "Memory",
-]
+# The columns of ratios on each kind of device: a title, the peer, and how ours runs if not eagerly.
+_COLUMNS = {
+    "cpu": [("Against PyTorch", "PyTorch", None), ("On a good BLAS", "good BLAS", None), ("Against JAX", "JAX", None)],
+    "cuda": [
+        ("Eager, against eager PyTorch", "eager", None),
+        ("Eager, against all PyTorch", "PyTorch", None),
+        ("Graph, against all PyTorch", "PyTorch", GRAPH),
+        ("Graph, against JAX", "JAX", GRAPH),
+    ],
+}
+
+
+def header(device: str) -> list[str]:
+    """That of the table of workloads."""
+    return ["Workload", *(title for title, *_ in _COLUMNS[device]), "Our ms", "Fastest peer", "Of limit", "Memory"]
 
 
 class Page:
@@ -54,7 +59,8 @@ def machine(device: torch.device, rates: dict[str, float], seed: int, switched: 
     switch = "The peers also ran with their products on oneDNN."
     if not switched:
         switch = "No switch gives the peers a better BLAS here, so the good-BLAS column repeats the one before it."
-    return f"{processor(device)}. Seed of the unseen shapes: {seed}.\nGFLOP/s on a large product: {found}.\n{switch}"
+    lines = f"{processor(device)}. Seed of the unseen shapes: {seed}.\nGFLOP/s on a large product: {found}."
+    return f"{lines}\n{switch}" if device.type == "cpu" else lines
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -65,13 +71,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
-def row(result: Result, rate: float) -> list[str]:
+def row(result: Result, rate: float, device: str) -> list[str]:
     """The cells of one workload."""
     main = TIMINGS[1] if TIMINGS[1] in result.seconds else TIMINGS[0]
     share = result.share_of_limit(rate)
     return [
         result.workload.name,
-        *(_ratios([result], peer) for peer in _PEERS),
+        *(_ratios([result], *column[1:]) for column in _COLUMNS[device]),
         f"{1e3 * result.seconds[main][result.workload.interfaces[0]]:.3g}",
         result.fastest_peer(main),
         "-" if share is None else f"{share:.0%}",
@@ -79,20 +85,22 @@ def row(result: Result, rate: float) -> list[str]:
     ]
 
 
-def workloads(results: Sequence[Result], rate: float) -> str:
+def workloads(results: Sequence[Result], rate: float, device: str = "cpu") -> str:
     """A row for each workload, and the geometric mean of each group."""
     rows = []
     for group in dict.fromkeys(result.workload.group for result in results):
         inside = [result for result in results if result.workload.group == group]
-        rows += [row(result, rate) for result in inside]
+        rows += [row(result, rate, device) for result in inside]
         if len(inside) > 1 and group != "other":
-            rows.append([f"**Mean, {group}**", *(f"**{_ratios(inside, peer)}**" for peer in _PEERS), *[""] * 4])
-    return table(HEADER, rows)
+            means = [f"**{_ratios(inside, *column[1:])}**" for column in _COLUMNS[device]]
+            rows.append([f"**Mean, {group}**", *means, *[""] * 4])
+    return table(header(device), rows)
 
 
-def interfaces(results: Sequence[Result]) -> str:
+def interfaces(results: Sequence[Result], device: str = "cpu") -> str:
     """A row for each way of calling a workload, where that is not only its network. Unseen shapes share rows."""
     found: dict[tuple[str, str], list[Result]] = {}
+    main, title = ("PyTorch", "PyTorch") if device == "cpu" else ("eager", "eager PyTorch")
     for result in results:
         workload = result.workload
         name = f"Unseen, {type(workload.family).__name__}" if workload.group == "unseen" else workload.name
@@ -102,12 +110,12 @@ def interfaces(results: Sequence[Result]) -> str:
         [
             name,
             interface,
-            *(_ratios(same, peer, interface) for peer in ("PyTorch", "vmap")),
-            _ratios(same, "PyTorch", interface, min) if len(same) > 1 else "",
+            *(_ratios(same, peer, interface) for peer in (main, "vmap")),
+            _ratios(same, main, interface, min) if len(same) > 1 else "",
         ]
         for (name, interface), same in found.items()
     ]
-    return table(["Workload", "Interface", "Against PyTorch", "Against vmap", "Worst against PyTorch"], rows)
+    return table(["Workload", "Interface", f"Against {title}", "Against vmap", f"Worst against {title}"], rows)
 
 
 def every_time(result: Result) -> str:

@@ -1,5 +1,6 @@
 """What a module keeps between calls, and the guard that tells when that has gone stale."""
 
+import functools
 import itertools
 import operator
 import weakref
@@ -48,7 +49,7 @@ class Guard:
             if list(map(facts_of, self.tensors)) != self.facts:
                 return False
             if self._tensors_are_unchanged is bool:  # made only now, as many guards are never asked
-                self._tensors_are_unchanged = _torch.tensor_check(self.tensors)
+                self._tensors_are_unchanged = functools.partial(_torch.tensor_check(self.tensors), *self.tensors)
         return True
 
 

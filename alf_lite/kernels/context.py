@@ -36,16 +36,21 @@ def is_watched() -> bool:
     return not torch.compiler.is_compiling() and (depth is None or depth() > 0)
 
 
-def is_tunable(*tensors: Tensor) -> bool:
-    """Whether these tensors are of a kind that the compiled kernels take: ordinary float32 on the CPU."""
+def is_ordinary(*tensors: Tensor) -> bool:
+    """Whether these tensors are float32 with memory of their own, and nothing needs to see the operators on them."""
     for tensor in tensors:
-        if tensor.dtype is not torch.float32 or not tensor.is_cpu or tensor.layout is not torch.strided:
+        if tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
             return False
         if type(tensor) not in _ORDINARY and not (
             type(tensor) in _torch.TRACED_TENSORS and torch.compiler.is_compiling()
         ):
             return False
-    return not (torch.is_autocast_enabled("cpu") or is_recording() or is_transformed() or is_watched())
+    return not (is_recording() or is_transformed() or is_watched())
+
+
+def is_tunable(*tensors: Tensor) -> bool:
+    """Whether these tensors are of a kind that the compiled CPU kernels take."""
+    return False not in [t.is_cpu for t in tensors] and not torch.is_autocast_enabled("cpu") and is_ordinary(*tensors)
 
 
 def is_shared(x: Tensor, axis: int = 1) -> bool:

@@ -6,8 +6,9 @@ from functools import partial
 from torch import Tensor
 
 from alf_lite.errors import InputError
-from alf_lite.kernels.context import check_features, is_eager, is_tunable
+from alf_lite.kernels.context import check_features, is_eager, is_ordinary, is_tunable
 from alf_lite.kernels.cpu import loading, mlp
+from alf_lite.kernels.cuda import launch as gpu
 from alf_lite.kernels.linear_compiled import compiled
 from alf_lite.kernels.linear_portable import (
     Binary,
@@ -44,13 +45,17 @@ def prepare(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     return fused if x.ndim == axes else partial(flattened if axes == 3 else flattened_plain, fused)
 
 
-def prepare_members(x: Tensor, blocks: Sequence[Block], take: Binary = take_members) -> Binary:
+def prepare_members(
+    x: Tensor, blocks: Sequence[Block], take: Binary = take_members, place: Callable[[Tensor], Tensor] = lambda i: i
+) -> Binary:
     """As ``prepare``, for ``[B, m, ..., d]`` and the int64 indices ``[m]`` of the members that take it.
 
-    The portable form gathers the weights with ``take(weight, index)``. The compiled one reads them in place.
+    The portable form gathers the weights with ``take(weight, place(index))``, where ``place`` puts the indices on
+    their device. The compiled ones read the weights where they are.
     """
     _check(x, blocks, x.shape[1:2])
-    run = compiled("members", x, blocks) or portable_members(blocks, take)
+    fused, gathering = compiled("members", x, blocks), portable_members(blocks, take)
+    run: Binary = fused or (lambda x, index: gathering(x, place(index)))
     return run if x.ndim == 3 else lambda x, index: flattened(lambda h: run(h, index), x)
 
 
@@ -67,6 +72,9 @@ def routed(x: Tensor, index: Tensor, blocks: Sequence[Block]) -> Tensor | None:
 
 def back_end(weight: Tensor) -> str:
     """What runs a layer with this weight, for ``summary``."""
+    if weight.is_cuda and weight.ndim == 3 and is_ordinary(weight):
+        reason = gpu.obstacle(weight.get_device())
+        return "compiled, Triton" if reason is None else f"portable: {reason}"
     if not is_tunable(weight):
         return "portable"
     reason = loading.obstacle(mlp.KERNELS)

@@ -18,6 +18,8 @@ from alf_lite.kernels import routine
 from alf_lite.kernels.context import is_eager, is_tunable, with_contiguous_grad
 from alf_lite.kernels.cpu import recurrent as compiled
 from alf_lite.kernels.cpu.loading import ready
+from alf_lite.kernels.cuda import launch as gpu
+from alf_lite.kernels.cuda import recurrent as on_gpu
 from alf_lite.kernels.shapes import check_weight
 
 # The compiled form first rearranges the weights, which pays from this many rows, counted over all the steps.
@@ -34,8 +36,8 @@ def cell(kind: Kind, x: Tensor, state: State | None, *weights: Tensor | None) ->
         raise InputError(f"expected input [B, n, features], got {list(x.shape)}")
     checked = _checked(kind, x, weights)
     parts = _parts(kind, state, x, (*x.shape[:2], checked[1].shape[2]))
-    if _is_compiled(x, parts, checked):
-        return _joined(routine.run("recurrent", kind, [x.unsqueeze(0), None, *checked, *parts])[1:])
+    if name := _routine(x, parts, checked):
+        return _joined(routine.run(name, kind, [x.unsqueeze(0), None, *checked, *parts])[1:])
     return _joined(_steps(kind, x.unsqueeze(0), parts, checked, None)[1])
 
 
@@ -135,15 +137,23 @@ def _sequence(
     kind: Kind, x: Tensor, state: Sequence[Tensor], weights: Weights, reset: Tensor | None
 ) -> Sequence[Tensor]:
     """Every ``h``, and then the parts of the last state."""
-    if _is_compiled(x, state, weights):
-        return routine.run("recurrent", kind, [x, None if reset is None else reset.float(), *weights, *state])
+    if name := _routine(x, state, weights):
+        return routine.run(name, kind, [x, None if reset is None else reset.float(), *weights, *state])
     return _portable(kind, [x, reset, *weights, *state])
 
 
-def _is_compiled(x: Tensor, state: Sequence[Tensor], weights: Weights) -> bool:
-    if not is_tunable(x, *state, *[weight for weight in weights if weight is not None]):
-        return False
-    return math.prod(x.shape[:-2]) >= MIN_ROWS and x.numel() > 0 and state[0].numel() > 0 and ready(compiled.KERNELS)
+def _routine(x: Tensor, state: Sequence[Tensor], weights: Weights) -> str | None:
+    """The name of the compiled form, if one applies."""
+    tensors = x, *state, *[weight for weight in weights if weight is not None]
+    if not (x.numel() and state[0].numel()):
+        return None
+    if gpu.takes(*tensors):
+        return "cuda recurrent" if on_gpu.wins(x.shape[:-3].numel(), state[0].shape[2]) else None
+    return (
+        "recurrent"
+        if is_tunable(*tensors) and math.prod(x.shape[:-2]) >= MIN_ROWS and ready(compiled.KERNELS)
+        else None
+    )
 
 
 def _portable(kind: str, inputs: routine.Tensors) -> list[Tensor]:
@@ -217,6 +227,6 @@ def _fused_cell(kind: str, gates: Tensor) -> Callable[[Tensor, Tensor, Sequence[
     return advance
 
 
-routine.ROUTINES["recurrent"] = routine.Routine(
-    lambda kind: 3 if kind == "lstm" else 2, compiled.allocate, compiled.forward, compiled.backward, _portable
-)
+for _name, _form in {"recurrent": compiled, "cuda recurrent": on_gpu}.items():
+    _passes = _form.allocate, _form.forward, _form.backward, _portable
+    routine.ROUTINES[_name] = routine.Routine(lambda kind: 3 if kind == "lstm" else 2, *_passes)

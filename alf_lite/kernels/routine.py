@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from alf_lite import _torch
-from alf_lite.kernels.context import is_tunable
+from alf_lite.kernels.context import is_ordinary, is_tunable
 from alf_lite.kernels.cpu.launch import matmul
 from alf_lite.kernels.cpu.loading import VERSION, ready
 
@@ -104,7 +104,7 @@ class _Eager(torch.autograd.Function):
         found = None
         if not any(wanted):
             found = [None] * count
-        elif is_tunable(*grads) and not _is_vectorised(*grads):
+        elif is_ordinary(*grads) and not _is_vectorised(*grads):
             backward = routine.shortcut if torch.is_grad_enabled() else routine.backward
             found = backward and backward(options, inputs, tape, grads, wanted)
         return None, None, *(found or _differentiate(routine, options, inputs, grads, wanted))
@@ -118,7 +118,7 @@ def _differentiate(
     routine: Routine, options: str, inputs: Tensors, grads: Tensors, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
         # A fresh alias for each input keeps tied weights, and the history of the input, out of the result.
         inputs = [t.view_as(t) if want else t for t, want in zip(inputs, wanted, strict=True)]
         targets = [t for t, want in zip(inputs, wanted, strict=True) if want]
@@ -215,6 +215,7 @@ for _name, _real, _fake in (
     ("taped", _taped, None),
 ):
     _library.define(_name + torch.library.infer_schema(_real, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-    _library.impl(_name, _real, "CPU" if _fake else "CompositeImplicitAutograd")
+    for _key in ("CPU", "CUDA") if _fake else ("CompositeImplicitAutograd",):
+        _library.impl(_name, _real, _key)
     if _fake:
         torch.library.register_fake(f"alf_lite::{_name}", _fake, lib=_library)

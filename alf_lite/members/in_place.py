@@ -40,10 +40,10 @@ class _StrictPlanner(Planner):
         raise _Declined
 
 
-def call_members(ensemble: nn.Module, count: int, on: Callable[[Tensor], Tensor], x: Nest) -> Any:
-    """Call ``count`` members, whose indices on a tensor's device are ``on(tensor)``. May return ``NotImplemented``."""
-    _current.on = on
-    return run_planned(ensemble, x, _plan_members, count)
+def call_members(ensemble: nn.Module, index: Tensor, on: Callable[[Tensor], Tensor], x: Nest) -> Any:
+    """Call some members. ``on(tensor)`` is ``index`` on that tensor's device. May return ``NotImplemented``."""
+    _current.members, _current.on = index, on
+    return run_planned(ensemble, x, _plan_members, index.shape[0])
 
 
 def route(ensemble: nn.Module, index: Tensor, x: Nest) -> Any:
@@ -59,10 +59,11 @@ def route(ensemble: nn.Module, index: Tensor, x: Nest) -> Any:
 
 def _plan_members(ensemble: nn.Module, planner: Planner, x: Nest, count: int) -> tuple[Any, Run]:
     def kernel(x: Tensor, blocks: list[Block]) -> Callable[[Tensor], Tensor]:
-        run, weight = prepare_members(x, blocks, take_rows), blocks[0].weight
+        weight = blocks[0].weight
+        run = prepare_members(x, blocks, take_rows, lambda _: _current.on(weight))
         learns = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for b in blocks for t in b)
         if not learns:
-            return lambda x: run(x, _current.on(weight))
+            return lambda x: run(x, _current.members)
         return lambda x: chain(x, [_picked(block, _current.on(weight)) for block in blocks])
 
     return _plan(ensemble, count, kernel, x)

@@ -175,7 +175,7 @@ def _call(
     """Call some members. ``on(tensor)`` is ``index`` on that tensor's device."""
     on = on or _Uploads(index)
     if method == "forward" and len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
-        result = in_place.call_members(ensemble, index.shape[0], on, args[0])
+        result = in_place.call_members(ensemble, index, on, args[0])
         if result is not NotImplemented:
             return result
     members = index.shape[0], lambda: index.tolist(), lambda tensor: pick(tensor, on(tensor))

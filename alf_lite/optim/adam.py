@@ -150,6 +150,7 @@ class Adam(_torch.OptimizerProtocols, torch.optim.Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], Loss]) -> Loss: ...
+    @_torch.OptimizerProtocols.wrap_when_needed
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Update the parameters that have gradients. ``closure`` computes them first, and returns the loss."""
         loss = None

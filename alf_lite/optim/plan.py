@@ -2,15 +2,17 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite.kernels.context import is_watched
 from alf_lite.optim.resting import left_out, may_rest
 from alf_lite.optim.settings import Group, RecordedGroup, Settings, place_settings, read_settings, widest_dtype
-from alf_lite.optim.update import MOMENTS, FusedStep, Scaling, State, can_fuse, portable_step
+from alf_lite.optim.update import MOMENTS, FusedStep, Scaling, State, TritonStep, can_fuse, can_launch, portable_step
 
 States: TypeAlias = defaultdict[Tensor, State]
 
@@ -23,11 +25,16 @@ class Batch:
         self.states: list[State] = []
         self.may_rest = False
         self.fused: FusedStep | None = None
+        self.triton: TritonStep | None = None
 
     def step(self, group: Group, settings: Settings, scaling: Scaling) -> None:
         resting = self.may_rest
         if isinstance(group, RecordedGroup):  # a replay must be right whatever happens to the members later
+            if not torch.compiler.is_compiling() and can_launch(self.params, self.states):
+                return TritonStep(self.params, self.states, group)(group, settings, scaling, True)
             settings, resting = group.on_device(), type(self.params[0]) in (nn.Parameter, Tensor)
+        if self.triton and not is_watched():
+            return self.triton(group, settings, scaling, resting)
         if self.fused and resting:  # this is on the CPU, where it costs little to look
             resting = any(left_out(p.grad).any() for p in self.params if p.grad is not None)
         if self.fused and not resting:
@@ -42,6 +49,8 @@ class Plan:
     def __init__(self, group: Group, states: States) -> None:
         self._key: list[object] | None = None
         self._batches: list[Batch] = []
+        self._check: Callable[..., bool] = lambda *_: False
+        self._facts: list[object] = []
         # For each parameter: its count, and the version at which all members had the same. A GPU is not asked again.
         self._aligned: dict[Tensor, tuple[Tensor, int | None]] = {}
         self._spare = torch.empty(0, device="cpu")
@@ -67,16 +76,20 @@ class Plan:
             groups[position] = RecordedGroup(group, self._spare)
             self._key, self._spare = None, self._spare[:0]
             return batches, settings
-        key = _fingerprint(group, settings, states)
-        if key is None or key != self._key:
+        key, tensors = _fingerprint(group, settings, states)
+        if key is None or key != self._key or not self._are_unchanged(tensors):
             self._key, self._batches = None, []
             with torch.inference_mode(False), torch.no_grad():
                 self._place(group)
                 self._batches, settings = self._sort(group, states), read_settings(group)
                 for batch in self._batches if key is not None else ():
                     self._fuse(batch, group, settings)
-            self._key = _fingerprint(group, settings, states)
+            self._key, tensors = _fingerprint(group, settings, states)
+            self._check, self._facts = _torch.tensor_check(tensors), list(map(_facts_of, tensors if key else ()))
         return self._batches, settings
+
+    def _are_unchanged(self, tensors: list[Tensor]) -> bool:
+        return self._check(*tensors) or list(map(_facts_of, tensors)) == self._facts
 
     def _place(self, group: Group) -> None:
         """Keep the group's settings beside its parameters."""
@@ -130,6 +143,9 @@ class Plan:
         return state
 
     def _fuse(self, batch: Batch, group: Group, settings: Settings) -> None:
+        if can_launch(batch.params, batch.states):
+            batch.triton = TritonStep(batch.params, batch.states, group)
+            return
         if batch.may_rest and not batch.params[0].is_cpu:
             return
         cuts: set[int] = set()
@@ -157,9 +173,17 @@ def _is_recorded(parameter: Tensor) -> bool:
     return parameter.is_cpu and _torch.dispatch_mode_count() > 0
 
 
-def _fingerprint(group: Group, settings: Settings, states: States) -> list[object] | None:
-    """All that a plan depends on, or None if that cannot be read. A plan keeps these objects and addresses in use."""
+def _facts_of(tensor: Tensor) -> object:
+    return type(tensor), tensor.dtype, tensor.shape, tensor.is_contiguous()
+
+
+def _fingerprint(group: Group, settings: Settings, states: States) -> tuple[list[object] | None, list[Tensor]]:
+    """All that a plan depends on: a key, or None if that cannot be read, and tensors whose ``_facts_of`` count too.
+
+    A plan keeps these objects and addresses in use.
+    """
     key: list[object] = [group["amsgrad"], *map(type, settings)]
+    tensors: list[Tensor] = []
     scale = settings.lr_scale
     if has_rates := isinstance(scale, Tensor):
         key += id(scale), _torch.write_count(scale), *[isinstance(v, Tensor) or not v for v in settings[-2:]]
@@ -168,14 +192,13 @@ def _fingerprint(group: Group, settings: Settings, states: States) -> list[objec
         if grad is None:
             continue
         if type(p) not in (nn.Parameter, Tensor) or grad.is_sparse:
-            return None
-        key += id(p), p.data_ptr(), p.dtype, p.shape, p.is_contiguous(), may_rest(p)
-        key += type(grad), grad.dtype, grad.shape, grad.is_contiguous()
-        for name, tensor in states[p].items():
-            key.append(tensor.data_ptr())
-            # With a rate for each member, the plan holds the last move, which is NaN for as long as a moment is.
-            if name == "step" or has_rates:
-                if (version := _torch.write_count(tensor)) is None:
-                    return None
-                key.append(version)
-    return key
+            return None, []
+        state = states[p]
+        tensors += p, grad
+        key += id(p), p.data_ptr(), may_rest(p), *map(Tensor.data_ptr, state.values())
+        # With a rate for each member, the plan holds the last move, which is NaN for as long as a moment is.
+        for tensor in state.values() if has_rates or "step" not in state else (state["step"],):
+            if (version := _torch.write_count(tensor)) is None:
+                return None, []
+            key.append(version)
+    return key, tensors

@@ -122,13 +122,13 @@ class RecordedGroup(Group):
 
     def __init__(self, group: Group, spare: Tensor) -> None:
         super().__init__(group)
-        self._recorded = read_settings(group)
+        self.recorded = read_settings(group)
         rows = spare[0].flatten()[0], *spare[1:]
-        self._tensors = [v if isinstance(v, Tensor) else row for v, row in zip(self._recorded, rows, strict=True)]
+        self.tensors = [v if isinstance(v, Tensor) else row for v, row in zip(self.recorded, rows, strict=True)]
 
     def on_device(self) -> Settings:
         """The settings as tensors."""
-        pairs = zip(self._recorded, self._tensors, strict=True)
+        pairs = zip(self.recorded, self.tensors, strict=True)
         return Settings(*(tensor if isinstance(v, Tensor) else tensor.nan_to_num(v) for v, tensor in pairs))
 
     def __setitem__(self, name: str, value: object) -> None:
@@ -140,7 +140,7 @@ class RecordedGroup(Group):
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         group, kept = {**self, **dict(*args, **kwargs)}, []
-        for old, new, tensor in zip(read_settings(self), read_settings(group), self._tensors, strict=True):
+        for old, new, tensor in zip(read_settings(self), read_settings(group), self.tensors, strict=True):
             if isinstance(new, Tensor):  # the group then holds what the replays read, so it can be edited in place
                 new = new if new is tensor else tensor.copy_(new)
             elif new is not old:

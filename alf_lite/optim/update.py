@@ -1,13 +1,15 @@
-"""Adam's arithmetic, in two forms: a portable one that can take any step, and torch's fused kernel."""
+"""Adam's arithmetic: a portable form that can take any step, torch's fused kernel, and ours for a GPU."""
 
+import math
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from alf_lite import _torch
+from alf_lite.kernels.cuda import adam, launch
 from alf_lite.optim.resting import left_out
-from alf_lite.optim.settings import Group, Settings, upload, varies, widest_dtype
+from alf_lite.optim.settings import Group, RecordedGroup, Settings, upload, varies, widest_dtype
 
 State: TypeAlias = dict[str, Tensor]
 """A parameter's ``step``, and its moments under the names in ``MOMENTS``."""
@@ -108,6 +110,48 @@ def _real(tensors: list[Tensor]) -> list[Tensor]:
     return [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
 
 
+def _lie_alike(params: list[Tensor], states: list[State]) -> bool:
+    """A kernel walks the tensors' memory in step, and is silently wrong if their strides differ."""
+    return all(
+        t is not None and type(t) in (nn.Parameter, Tensor) and t.dtype == p.dtype and t.is_contiguous()
+        for p, state in zip(params, states, strict=True)
+        for t in (p, p.grad, *[state[name] for name in MOMENTS if name in state])
+    )
+
+
+def can_launch(params: list[Tensor], states: list[State]) -> bool:
+    """Whether ``TritonStep`` can update these parameters, of one device, dtype and first axis."""
+    counts = [state["step"] for state in states]
+    return launch.takes(*params, *counts) and _lie_alike(params, states) and all(map(Tensor.is_contiguous, counts))
+
+
+class TritonStep:
+    """A step in two launches, whatever the members' counts and settings, and whether or not some of them rest."""
+
+    def __init__(self, params: list[Tensor], states: list[State], group: Group) -> None:
+        self.params, self.device = params, params[0].device
+        names = *MOMENTS[:2], MOMENTS[2] if group["amsgrad"] else "", "step"
+        self.step = adam.Step(params, [[state.get(name) for name in names] for state in states])
+
+    def __call__(self, group: Group, settings: Settings, scaling: Scaling, resting: bool) -> None:
+        numbers, tensors = (group.recorded, group.tensors) if isinstance(group, RecordedGroup) else (settings, settings)
+        kept = [self._readable(v, i > 0) if isinstance(v, Tensor) else None for i, v in enumerate(tensors)]
+        self.step(
+            [p.grad for p in self.params],  # type: ignore[misc]
+            tuple([0 if t is None else t.data_ptr() for t in kept]),
+            tuple([math.nan if isinstance(v, Tensor) else float(v) for v in numbers]),
+            scaling.to(self.device),
+            resting,
+            group["maximize"],
+            group["decoupled_weight_decay"],
+        )
+        torch.autograd.graph.increment_version(self.params)
+
+    def _readable(self, setting: Tensor, by_member: bool) -> Tensor:
+        setting = upload(setting, self.device, torch.float64)
+        return setting.expand(self.step.n).contiguous() if by_member else setting
+
+
 def can_fuse(params: list[Tensor], states: list[State], settings: Settings, cuts: list[int]) -> bool:
     """Whether ``FusedStep`` can update these parameters, of one device, dtype and first axis, and is the faster.
 
@@ -118,12 +162,7 @@ def can_fuse(params: list[Tensor], states: list[State], settings: Settings, cuts
     kernels = _torch.fused_adam, _torch.fused_adamw, _torch.foreach_add_, _torch.foreach_addcmul_, _torch.foreach_zero_
     if None in kernels or first.device.type not in ("cpu", "cuda", "meta") or not first.is_floating_point():
         return False
-    # The kernel walks the tensors' memory in step, and is silently wrong if their strides differ.
-    for p, state in zip(params, states, strict=True):
-        for t in (p, p.grad, *[state[name] for name in MOMENTS if name in state]):
-            if t is None or type(t) not in (nn.Parameter, Tensor) or t.dtype != p.dtype or not t.is_contiguous():
-                return False
-    if any(isinstance(value, Tensor) for value in settings[2:]):
+    if not _lie_alike(params, states) or any(isinstance(value, Tensor) for value in settings[2:]):
         return False
     if isinstance(settings.lr, Tensor) and first.is_meta:  # that form of the kernel has no meta rule
         return False

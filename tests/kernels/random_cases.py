@@ -44,7 +44,7 @@ def compare(draw, kernels, ours, theirs, inputs):
         torch.set_num_threads(draw.randint(1, 8))
         first, again = (torch.autograd.grad(got, leaves, grads, retain_graph=True) for _ in range(2))
         assert_close(first, again, rtol=0, atol=0, equal_nan=True)
-    assert {(kernels, "forward"), (kernels, "backward")} <= {call[:2] for call in seen}
+    assert kernels is None or {(kernels, "forward"), (kernels, "backward")} <= {call[:2] for call in seen}
     for mine, exact in zip([*got, *first], wanted, strict=True):
         size = float(exact.detach().nan_to_num(0, 0, 0).abs().max())
         assert_close(mine, exact.float(), rtol=1e-4, atol=2e-5 * size, equal_nan=True)
@@ -63,7 +63,7 @@ def by_torchs_cells(kind, reset, x, *rest):
     return [torch.stack(same, -2) for same in zip(*found, strict=True)]
 
 
-def check_recurrence(seed, spoil=None):
+def check_recurrence(seed, spoil=None, on_triton=False):
     """``spoil`` changes the input before the run."""
     draw, _ = random.Random(seed), torch.manual_seed(seed)
     kind = draw.choice(["lstm", "gru"])
@@ -86,7 +86,7 @@ def check_recurrence(seed, spoil=None):
     def theirs(x, *rest):
         return by_torchs_cells(kind, reset, x.expand(-1, -1, n, -1), *rest)
 
-    compare(draw, "recurrent_kernels", ours, theirs, [x, *weights, *state])
+    compare(draw, None if on_triton else "recurrent_kernels", ours, theirs, [x, *weights, *state])
 
 
 def check_convolution(seed, spoil=None):

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import mmap
-import operator
 import os
 import struct
 import sys
@@ -15,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from alf_lite.errors import InputError
 from alf_lite.kernels.cpu.loading import LANES, entry, parallel_for
+from alf_lite.kernels.memory import readable, start_of
 
 MIN_WORK = 200_000
 """The multiplications that make another thread worth waking."""
@@ -56,48 +55,7 @@ def launch(module: str, name: str, workers: int, arguments: Sequence[int]) -> No
 
 def address(tensor: Tensor | None, shape: Sequence[int] | None = None) -> int:
     """Where a tensor starts, in floats, or 0 for None. Refuses one that a kernel could not safely read."""
-    if tensor is None:
-        return 0
-    if tensor.dtype is not _FLOAT or not tensor.is_cpu:
-        raise InputError(f"expected float32 on the CPU like the other tensors, got {tensor.dtype} on {tensor.device}")
-    if shape is not None and tensor.shape != tuple(shape):
-        raise InputError(f"expected a tensor of shape {list(shape)}, got {list(tensor.shape)}")
-    start, span = tensor.data_ptr(), tensor.numel()
-    if span and not tensor.is_contiguous():
-        strides = tensor.stride()
-        span = 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
-    if span and (not start or 4 * (tensor.storage_offset() + span) > tensor.untyped_storage().nbytes()):
-        raise InputError(f"the storage of a tensor of shape {list(tensor.shape)} has been freed or made too small")
-    if start & 3 or tensor.is_neg():
-        raise InputError("a kernel cannot read this tensor as it lies in memory; pass a clone() of it")
-    return start >> 2
-
-
-def dense_addresses(tensors: Iterable[Tensor | None], copies: list[Tensor]) -> list[int]:
-    """``address(dense(tensor))`` for each, in half the time. ``copies`` keeps alive those that had to be made."""
-    found = []
-    for t in tensors:
-        if t is None:
-            found.append(0)
-            continue
-        start, fine = t.data_ptr(), t.dtype is _FLOAT and t.is_cpu and t.is_contiguous() and not t.is_neg()
-        if fine and start and not start & 3 and 4 * t.storage_offset() + t.nbytes <= t.untyped_storage().nbytes():
-            found.append(start >> 2)
-        else:
-            address(readable(t))  # copying from a freed storage would crash
-            copies.append(dense(t))
-            found.append(address(copies[-1]))
-    return found
-
-
-def readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its memory does not simply hold its values. It may have any strides."""
-    return tensor.clone() if tensor.is_neg() or tensor.data_ptr() & 3 else tensor
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """As ``readable``, and contiguous."""
-    return readable(tensor.contiguous())
+    return start_of(tensor, -1, shape) >> 2
 
 
 def empty(*shape: int, strides: Sequence[int] | None = None) -> Tensor:

@@ -26,10 +26,11 @@ if TYPE_CHECKING:
     from llvmlite.binding import ExecutionEngine, TargetMachine
 
 _PROCESSOR = torch.backends.cpu.get_cpu_capability().lower()
-INSTRUCTIONS = os.environ.get("ALF_LITE_KERNELS") or _PROCESSOR
+CHOICE = os.environ.get("ALF_LITE_KERNELS", "")
+INSTRUCTIONS = _PROCESSOR if CHOICE in ("", "triton") else CHOICE
 """Whose blocks to use. Those of ``avx512`` also run, slowly, on a processor that has only AVX2."""
-if os.environ.get("ALF_LITE_KERNELS") and INSTRUCTIONS not in ("avx512", "avx2", "portable"):
-    raise ValueError(f"ALF_LITE_KERNELS must be avx512, avx2 or portable, or be unset, got {INSTRUCTIONS!r}")
+if CHOICE not in ("", "avx512", "avx2", "triton", "portable"):
+    raise ValueError(f"ALF_LITE_KERNELS must be avx512, avx2, triton or portable, or be unset, got {CHOICE!r}")
 _TARGET = "x86-64-v4" if INSTRUCTIONS == _PROCESSOR == "avx512" else "x86-64-v3"
 LANES, PANEL = (16, 64) if INSTRUCTIONS == "avx512" else (8, 16)
 """The floats in a vector, and the number of columns that the product likes best."""

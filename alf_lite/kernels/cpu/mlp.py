@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from alf_lite.kernels.cpu import launch
-from alf_lite.kernels.cpu.launch import address, dense, dense_addresses, padded, readable
+from alf_lite.kernels.cpu.launch import address, padded
 from alf_lite.kernels.cpu.mlp_plan import GAP, STACK_FLOATS, Layout, Schedule, layout_of, schedule_of, tape_offsets
+from alf_lite.kernels.memory import dense, dense_weights, readable
 from alf_lite.kernels.routine import Tensors
 
 KERNELS = "mlp_kernels"
@@ -34,7 +35,7 @@ def allocate(options: str, inputs: Tensors, taped: bool) -> list[Tensor]:
 
 def forward(options: str, inputs: Tensors, taped: bool, gates: Tensor | None = None) -> list[Tensor]:
     x, copies = readable(inputs[0]), list[Tensor]()
-    layout, schedule, workers = _plan(options, inputs, gates)
+    layout, schedule, workers, weights = _plan(options, inputs, gates, copies)
     y, scratch = _by_member(x.shape, layout.outputs), _scratch(schedule, 2)
     results, tape = [y], 0
     if taped:
@@ -43,7 +44,7 @@ def forward(options: str, inputs: Tensors, taped: bool, gates: Tensor | None = N
         tape = _start(results[1]) + _HEADER
     head = *schedule.head, _start(scratch), tape, _tape(gates, schedule), 0 if inputs[2] is None else int(inputs[2])
     ends = address(x), *_strides(x), _start(y), *_strides(y), 0, 0, 0, 0
-    launch.launch(KERNELS, "forward", schedule.workers, [*head, *ends, *dense_addresses(inputs[3:], copies)])
+    launch.launch(KERNELS, "forward", schedule.workers, [*head, *ends, *weights])
     return results
 
 
@@ -56,7 +57,7 @@ def backward(
     gates: Tensor | None = None,
 ) -> list[Tensor | None]:
     x, g, kept, copies = readable(inputs[0]), readable(grads[0]), dense(tape[0]), list[Tensor]()
-    layout, schedule, _ = _plan(options, inputs, kept)
+    layout, schedule, _, weights = _plan(options, inputs, kept, copies)
     shape, asked = x.shape, wanted[3:]
     x_grad = _by_member(shape, layout.inputs) if wanted[0] else None
     sums = [
@@ -72,40 +73,22 @@ def backward(
     arguments += 0 if inputs[2] is None else int(inputs[2]), address(x), *_strides(x)
     arguments += address(g, (*shape[:-1], layout.outputs)), *_strides(g)
     arguments += _start(x_grad), shape[0] * layout.inputs, lowest, _start(partials)
-    arguments += dense_addresses(inputs[3:], copies) + [0 if t is None else t.data_ptr() >> 2 for t in sums]
+    arguments += weights + [0 if t is None else t.data_ptr() >> 2 for t in sums]
     launch.launch(KERNELS, "backward", schedule.workers, arguments)
     if partials is not None:
         launch.launch(KERNELS, "gather", schedule.workers, arguments)
     return [x_grad, None, None, *sums]
 
 
-def slopes_forward(options: str, inputs: Tensors, taped: bool) -> list[Tensor]:
-    """The gradient of ``x`` in a chain of ReLUs. The inputs end with the output's gradient and the tape."""
-    *own, g, tape = inputs
-    x_grad = backward(options, own, [tape], [g], [True] + [False] * (len(own) - 1))[0]
-    return [] if x_grad is None else [x_grad]
-
-
-def slopes_backward(
-    options: str, inputs: Tensors, _: list[Tensor], grads: Tensors, wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """With its ReLUs held open or shut, a chain is linear. So this is a pass each way through that linear chain."""
-    *own, g, gates = inputs
-    gates = dense(gates)
-    linear = [grads[0], *own[1:3], *[None if i % 4 else t for i, t in enumerate(own[3:])]]
-    g_grad, tape = forward(options, linear, True, gates)
-    asked = [want and i % 4 == 3 for i, want in enumerate(wanted[:-2])]
-    found = backward(options, linear, [tape], [g], asked, gates) if any(asked) else [None] * len(own)
-    zeros = [t.new_zeros(t.shape) if w and s is None else s for t, w, s in zip(own, wanted, found, strict=False)]
-    return [*zeros, g_grad if wanted[-2] else None, None]
-
-
-def _plan(options: str, inputs: Tensors, tape: Tensor | None) -> tuple[Layout, Schedule, int]:
-    """Checks every shape. With a tape, the work is shared out as it was when that was written."""
-    layout, shape = layout_of(options, *[None if t is None else t.shape for t in inputs[3:]]), inputs[0].shape
+def _plan(
+    options: str, inputs: Tensors, tape: Tensor | None, copies: list[Tensor]
+) -> tuple[Layout, Schedule, int, list[int]]:
+    """Checks the weights and every shape. With a tape, the work is shared out as it was when that was written."""
+    shapes, starts = dense_weights(inputs[3:], -1, copies)
+    layout, shape = layout_of(options, *shapes), inputs[0].shape
     workers = launch.workers_for(layout.work(shape)) if tape is None else max(int(tape[0]), 1)
     index = None if inputs[1] is None else tuple(inputs[1].tolist())
-    return layout, schedule_of(layout, shape, index, workers), workers
+    return layout, schedule_of(layout, shape, index, workers), workers, [start >> 2 for start in starts]
 
 
 def _scratch(schedule: Schedule, buffers: int) -> Tensor | None:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from alf_lite.kernels.cpu import launch
-from alf_lite.kernels.cpu.launch import address, dense, padded, readable
+from alf_lite.kernels.cpu.launch import address, padded
 from alf_lite.kernels.cpu.loading import LANES
+from alf_lite.kernels.memory import dense, readable
 from alf_lite.kernels.routine import Tensors
 
 KERNELS = "recurrent_kernels"
