@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from alf_lite import layers
 from benchmarks.families import Family
 
 
@@ -80,6 +81,12 @@ class CrossQ(Family):
 
     def member(self) -> nn.Module:
         return _CrossQCritic(self.sizes)
+
+    def network(self) -> nn.Module:
+        activations = [torch.relu] * (len(self.sizes) - 2) + [None]
+        pairs = zip(itertools.pairwise(self.sizes), activations, strict=True)
+        parts = [(layers.BatchRenorm(a, warmup_steps=0), layers.FC(a, b, activation)) for (a, b), activation in pairs]
+        return layers.Sequential(*itertools.chain(*parts))
 
     def by_hand(self, tensors: Sequence[Tensor], h: Tensor) -> Tensor:
         count = len(self.sizes) - 1

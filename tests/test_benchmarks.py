@@ -25,7 +25,7 @@ TINY = [
     Workload("gru", "a", 3, 4, Recurrence("GRU", 2, 5, 6)),
     Workload("frames", "a", 3, 4, FrameStack((8, 6, 2))),
     Workload("transformer", "a", 3, 4, Transformer((3, 8)), ("module",)),
-    Workload("crossq", "a", 3, 4, CrossQ((5, 8, 8, 1)), ("module",)),
+    Workload("crossq", "a", 3, 4, CrossQ((5, 16, 16, 1)), ("module", "layers")),
     Workload("residual", "a", 3, 4, Residual(5, 4, 2), ("module",)),
 ]
 

@@ -1,14 +1,15 @@
 """Batch, layer, RMS and group normalisation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from alf_lite.kernels import routine
-from alf_lite.kernels.context import check_features, is_tunable
+from alf_lite.kernels.context import check_features, is_eager, is_tunable
+from alf_lite.kernels.cpu import batch_norm as over_rows
 from alf_lite.kernels.cpu import loading, norm
 from alf_lite.kernels.shapes import check_weight
 
@@ -78,6 +79,39 @@ def batch_norm(
     return y.unflatten(1, x.shape[1:3])
 
 
+def batch_statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
+    """The mean and the biased variance of ``[rows, ..., d]`` over its rows, without gradients, and a function.
+
+    That takes a gain and an offset, which may depend on the two, and finishes batch norm with them.
+    """
+    fits = is_eager() and is_tunable(x) and x.numel() > 0 and x.ndim == 3 and x.shape[2] >= loading.LANES
+    if not (fits and loading.ready(over_rows.KERNELS)):
+        return _batch_statistics(x, eps)
+    mean, variance = over_rows.moments(x.detach())
+
+    def finish(gain: Tensor, offset: Tensor) -> Tensor:
+        if not is_tunable(gain, offset):
+            return _batch_statistics(x, eps)[2](gain, offset)
+        return routine.run("batch norm", routine.option(eps), [x, mean, variance, gain, offset])[0]
+
+    return mean, variance, finish
+
+
+def _batch_statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
+    mean = x.mean(0)
+    centred = x - mean
+    variance = centred.square().mean(0)
+
+    def finish(gain: Tensor, offset: Tensor) -> Tensor:
+        return torch.addcmul(offset, centred, gain * (variance + eps).rsqrt())
+
+    return mean.detach(), variance.detach(), finish
+
+
+def _batch_reference(eps: str, inputs: routine.Tensors) -> list[Tensor]:
+    return [_batch_statistics(inputs[0], float(eps))[2](*inputs[3:])]
+
+
 def _aligned(name: str, weight: Tensor | None, x: Tensor, shape: Sequence[int]) -> Tensor | None:
     """Each member's weight, ready for the last axes of ``x`` once its members come first."""
     check_weight(name, weight, (x.shape[1], *shape))
@@ -90,3 +124,6 @@ def _flat(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 routine.ROUTINES["layer norm"] = routine.Routine(lambda _: 1, norm.allocate, norm.forward, norm.backward, _reference)
+routine.ROUTINES["batch norm"] = routine.Routine(
+    lambda _: 1, over_rows.allocate, over_rows.forward, over_rows.backward, _batch_reference
+)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from alf_lite.core.layer import Layer
 from alf_lite.core.values import check_members
 from alf_lite.errors import InputError, check_bool, check_float, check_int
+from alf_lite.kernels.norms import batch_statistics
 
 
 class _Running(Layer):
@@ -145,14 +146,12 @@ class BatchRenorm(_Running):
             return self._like(torch.addcmul(self.bias, rows - running_mean, self.weight / running_std), x)
         if rows.shape[0] == 1:
             raise InputError(f"expected more than one row in training, got {list(x.shape)}; call eval() to act")
-        mean = rows.mean(0)
-        centred = rows - mean
-        variance = centred.square().mean(0)
+        mean, variance, normalise = batch_statistics(rows, self.eps)
         std, warm = (variance + self.eps).sqrt(), self._counts() >= self.warmup_steps
-        r = (std.detach() / running_std).clamp(1 / self.r_max, self.r_max).where(warm, 1)
-        d = ((mean.detach() - running_mean) / running_std).clamp(-self.d_max, self.d_max).where(warm, 0)
+        r = (std / running_std).clamp(1 / self.r_max, self.r_max).where(warm, 1)
+        d = ((mean - running_mean) / running_std).clamp(-self.d_max, self.d_max).where(warm, 0)
         r, d = torch.stack([r, d]).unbind()  # as in _statistics, since the count is about to change
-        self.running_mean.lerp_(mean.detach(), self.momentum)
-        self.running_var.lerp_(variance.detach(), self.momentum)
+        self.running_mean.lerp_(mean, self.momentum)
+        self.running_var.lerp_(variance, self.momentum)
         self.count.add_(1)
-        return self._like(torch.addcmul(self.bias + self.weight * d, centred, self.weight * r / std), x)
+        return self._like(normalise(self.weight * r, self.bias + self.weight * d), x)

@@ -56,7 +56,8 @@ def run(capsys, tmp_path, monkeypatch):
                 "Sequential.input_tensor_spec = @TensorSpec()\nTensorSpec.shape = (4,)"
             )
             arguments = (*arguments, "--gin_file=steps.gin")
-        return main([*QUICK, *arguments]), *capsys.readouterr()
+        status, (out, err) = main([*QUICK, *arguments]), capsys.readouterr()
+        return status, out, re.sub(r"alf_lite: compiling \w+ into .*\n", "", err)  # said only while the cache is empty
 
     return call
 

@@ -146,3 +146,24 @@ def check_layer_norm(seed, spoil=None):
 
     inputs = [x, *[scattered(draw, n, *shape) for _ in range(2)]]
     compare(draw, "norm_kernels", lambda x, *rest: [norms.layer_norm(x, shape, *rest, 1e-3)], theirs, inputs)
+
+
+def check_batch_norm(seed, spoil=None):
+    draw, _ = random.Random(seed), torch.manual_seed(seed)
+    n, size, shared = draw.choice([1, 2, 5]), draw.choice([16, 17, 23, 128, 131, 301]), draw.random() < 0.3
+    x = scattered(draw, draw.choice([2, 16, 41]), 1 if shared else n, size).add_(draw.choice([0, 10]))
+    if spoil:
+        spoil(x)
+
+    def ours(x, gain, offset):
+        mean, variance, finish = norms.batch_statistics(x.expand(-1, n, -1), 0.1)
+        exact = x.detach().double().expand(-1, n, -1)
+        wanted = exact.mean(0).float(), (exact - exact.mean(0)).square().mean(0).float()
+        assert_close((mean, variance), wanted, rtol=1e-4, atol=1e-5, equal_nan=True)
+        return [finish(gain, offset)]
+
+    def theirs(x, gain, offset):
+        own = zip(x.expand(-1, n, -1).unbind(1), gain, offset, strict=True)
+        return [torch.stack([F.batch_norm(h, None, None, *pair, True, eps=0.1) for h, *pair in own], 1)]
+
+    compare(draw, "batch_norm_kernels", ours, theirs, [x, *[scattered(draw, n, size) for _ in range(2)]])

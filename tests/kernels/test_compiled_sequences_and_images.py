@@ -1,5 +1,6 @@
-"""The compiled recurrence, convolution, attention and norm: right on any shape, strides and thread count."""
+"""The compiled recurrence, convolution, attention and norms: right on any shape, strides and thread count."""
 
+import copy
 import math
 
 import pytest
@@ -11,10 +12,19 @@ import alf_lite
 from alf_lite import layers, networks
 from alf_lite.errors import InputError
 from alf_lite.kernels.cpu import loading
-from tests.kernels.random_cases import check_attention, check_convolution, check_layer_norm, check_recurrence, launches
+from tests.kernels.random_cases import (
+    check_attention,
+    check_batch_norm,
+    check_convolution,
+    check_layer_norm,
+    check_recurrence,
+    launches,
+)
 
 pytestmark = pytest.mark.skipif(loading.obstacle("product") is not None, reason="the kernels cannot run here")
-each_check = pytest.mark.parametrize("check", [check_recurrence, check_convolution, check_attention, check_layer_norm])
+each_check = pytest.mark.parametrize(
+    "check", [check_recurrence, check_convolution, check_attention, check_layer_norm, check_batch_norm]
+)
 # A plain module, and the shape of an input that its members share.
 EXAMPLES = {
     "lstm": lambda: (networks.LSTMCell(4, 8), (6, 40, 4)),
@@ -79,3 +89,16 @@ def test_a_weight_that_changes_between_the_passes_is_refused(name):
             spoil(list(ensemble.parameters())[position])
             with pytest.raises(InputError):
                 loss.backward()
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_batch_renormalisation_follows_its_portable_form(order):
+    ensemble, x, found = layers.BatchRenorm(20, warmup_steps=1).make_parallel(3), torch.randn(2, 9, 3, 20) * 2 + 1, []
+    for net, inputs in ((copy.deepcopy(ensemble).double(), x.double()), (ensemble, x)):
+        with launches(2) as seen:
+            loss = sum(net(part).sin().sum() for part in inputs.requires_grad_())
+            if order == 2:
+                loss = torch.autograd.grad(loss, inputs, create_graph=True)[0].square().sum()
+            found.append([*torch.autograd.grad(loss, [inputs, *net.parameters()]), *net.buffers()])
+    assert ("batch_norm_kernels", "forward") in {call[:2] for call in seen}
+    assert_close(*found, rtol=1e-4, atol=1e-4, check_dtype=False)
