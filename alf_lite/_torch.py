@@ -72,6 +72,10 @@ def tensor_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+# A number that changes whenever a dictionary does, which saves reading all its entries.
+dict_version = find("_C._dynamo.guards.dict_version")
+
+
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Callable[..., Any], ...]:
     """What ``register_hook`` has put on a tensor. Hooks can be added in public, but not listed."""
     return tuple((getattr(tensor, "_backward_hooks", None) or {}).values())
@@ -111,6 +115,7 @@ _VMAP = find("_C._functorch.TransformType.Vmap")
 is_batched: Callable[[torch.Tensor], bool] = _is_batched or (lambda tensor: False)
 # The same steps in the form that torch.compile can trace.
 traceable_vmap = find("_functorch.vmap")
+_load_vmap_rules = functools.cache(lambda: traceable_vmap.lazy_load_decompositions())
 # The stack of function modes, which an interrupt can leave unbalanced.
 _mode_count, _mode_at = find("_C._len_torch_function_stack"), find("_C._get_function_stack_at")
 push_function_mode, pop_function_mode = find("_C._push_on_torch_function_stack"), find("_C._pop_torch_function_stack")
@@ -132,7 +137,7 @@ HAS_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_funct
 
 def enter_vmap(n: int) -> int:
     """Start a level of vmap over ``n`` members, and return its number. ``unwind`` ends it."""
-    traceable_vmap.lazy_load_decompositions()
+    _load_vmap_rules()
     return _enter(n, "different")
 
 

@@ -22,13 +22,18 @@ class Guard:
     """Tells whether some collections still hold the very same objects, and some tensors are still of the same kind."""
 
     _tensors_are_unchanged: Callable[[], bool] = bool
+    _versions: list[int] | None = None
+    _asked = 0
 
     def __init__(self, collections: Iterable[Collection[object]], tensors: Iterable[Tensor] = ()) -> None:
+        """For a dictionary, it is the values that count."""
         everything = list(collections)
-        self.empty, self.filled = [c for c in everything if not c], [c for c in everything if c]
+        self.empty, filled = [c for c in everything if not c], [c for c in everything if c]
+        self.tables: list[Any] = [c for c in filled if type(c) is dict]
         # The end mark makes a collection that has grown or shrunk put the comparison out of step.
-        self.filled.append((Guard,))
-        self.contents = list(_flatten(self.filled))
+        self.table_views = [*map(dict.values, self.tables), (Guard,)]
+        self.others = [*[c.values() if isinstance(c, dict) else c for c in filled if type(c) is not dict], (Guard,)]
+        self.in_tables, self.in_others = list(_flatten(self.table_views)), list(_flatten(self.others))
         self.tensors = list(tensors)
         self.facts = list(map(facts_of, self.tensors))
 
@@ -43,12 +48,18 @@ class Guard:
 
     def holds(self) -> bool:
         """Whether nothing has changed. This runs at every call, so all its loops are in C."""
-        if not all(map(operator.is_, _flatten(self.filled), self.contents)) or any(self.empty):
+        versions = _torch.dict_version and list(map(_torch.dict_version, self.tables))
+        if not versions or versions != self._versions:
+            if not all(map(operator.is_, _flatten(self.table_views), self.in_tables)):
+                return False
+            self._versions = versions
+        if any(self.empty) or not all(map(operator.is_, _flatten(self.others), self.in_others)):
             return False
         if self.tensors and not self._tensors_are_unchanged():
             if list(map(facts_of, self.tensors)) != self.facts:
                 return False
-            if self._tensors_are_unchanged is bool:  # made only now, as many guards are never asked
+            self._asked += 1
+            if self._asked == 2:  # made only now, as many guards are asked once at most
                 self._tensors_are_unchanged = functools.partial(_torch.tensor_check(self.tensors), *self.tensors)
         return True
 
@@ -58,7 +69,7 @@ def guard_of(nodes: Collection[nn.Module], tensors: bool = True, others: Iterabl
     states = [node.__dict__ for node in nodes]
     tables = [*states, *[state[name] for state in states for name in (*STRUCTURE, *CALL_HOOKS)]]
     held = [t for node in nodes for t in (*node._parameters.values(), *node._buffers.values()) if t is not None]
-    return Guard([table.values() if table else table for table in tables] + list(others), held if tensors else ())
+    return Guard([*tables, *others], held if tensors else ())
 
 
 class Plans(dict[Any, Any]):

@@ -25,6 +25,7 @@ from alf_lite.foreign.side_effects import SEEDERS
 from alf_lite.foreign.views import Views
 
 _MAY_LOOP = (nn.LSTM, nn.GRU, nn.Embedding, nn.RReLU)
+_NOTHING = Snapshot(None)
 
 
 def prepare(views: Views, node: nn.Module, view: nn.Module) -> None:
@@ -62,7 +63,8 @@ def _call_child(views: Views, keys: list[int], /, *args: Any, **kwargs: Any) -> 
     mode.flush()
     if reason is None:
         can_undo = views.failure is None and not any(part.changes(mode.written) for part in family)
-        given = Snapshot([value for value in (*args, *kwargs.values()) if not isinstance(value, Tensor)] or None)
+        others = [value for value in (*args, *kwargs.values()) if not isinstance(value, Tensor)]
+        given = Snapshot(others) if others else _NOTHING
         steps, writes = len(mode.steps), len(mode.targets)
         try:
             result = _torch.call_with_hooks(family[0].view, *args, **kwargs)

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alf_lite import _torch
-from alf_lite.core.guards import Plans, facts_of
+from alf_lite.core.guards import Guard, Plans
 from alf_lite.core.plans import kind_of
 from alf_lite.core.registry import fuse_activation, fuse_dropout, fuse_norm
+from alf_lite.core.values import SCALARS, tensors_in
 from alf_lite.foreign.operators import RULES, Refusal, Unbatchable, as_if_new, escape, fused
 from alf_lite.kernels.activations import FUSED
 from alf_lite.kernels.context import is_watched
@@ -35,6 +36,12 @@ class _Step(NamedTuple):
     """Those after the input."""
     kwargs: dict[str, Any]
     result: Callable[[], Tensor | None]
+
+
+class _Chain(NamedTuple):
+    blocks: list[Block]
+    kernels: Plans
+    """As prepared for each kind of input."""
 
 
 class Fusion:
@@ -70,16 +77,15 @@ class Fusion:
         """Run what has been put off. No function mode of ours may be active."""
         if _torch.autograd_state() != self.state or _torch.is_any_autocast_enabled():
             raise Escaped
-        steps, x, blocks = self.steps[:], self.input, []  # type: ignore[var-annotated]
+        steps, x, start = self.steps[:], self.input, 0
         del self.steps[:], self.input
-        for func, args, kwargs, result in steps:
-            if not FUSABLE[func](self._whole, blocks, *args, **kwargs):
-                x = self._run(x, blocks)
-                y = escape(RULES[func], (x, *args), kwargs) if func in RULES else None
-                x = func(x, *args, **kwargs) if y is None else y
-            if (placeholder := result()) is not None:
-                _torch.swap_tensors(placeholder, self._run(x, blocks))
-                x = placeholder
+        for stop, step in enumerate(steps, 1):
+            if (placeholder := step.result()) is None:
+                continue
+            for part in self._parts(steps[start:stop]):
+                x = self._run_chain(x, part) if type(part) is _Chain else _run_alone(x, *part[:3])
+            _torch.swap_tensors(placeholder, x)
+            x, start = placeholder, stop
 
     def abandon(self, error: Exception) -> None:
         """Drop what has been put off, after an error. If a placeholder may have caused that, raise ``Escaped``."""
@@ -87,39 +93,64 @@ class Fusion:
         if was_pending and not isinstance(error, (Unbatchable, Refusal)):
             raise Escaped from error
 
-    def _run(self, x: Tensor, blocks: list[Block]) -> Tensor:
-        """As ``escape`` with the rule for ``fused``, in fewer steps. Empties ``blocks``."""
-        if not blocks:
-            return x
-        own, blocks[:] = blocks[:], []
+    def _parts(self, steps: list[_Step]) -> list[Any]:
+        """These steps as chains, and those that do not fuse. That is kept if all weights are the ensemble's own."""
+        key = tuple(
+            [
+                (func, *map(_identity, args), *kwargs, *map(_identity, kwargs.values()))
+                for func, args, kwargs, _ in steps
+            ]
+        )
+        known = self.kernels.get(key)
+        if known is not None and known[0].holds():
+            return known[1]
+        parts: list[Any] = [_Chain([], Plans())]
+        for step in steps:
+            if not FUSABLE[step.func](self._whole, parts[-1].blocks, *step.args, **step.kwargs):
+                parts += step, _Chain([], Plans())
+        parts = [part for part in parts if type(part) is not _Chain or part.blocks]
+        weights = [t for step in steps for t in tensors_in(step[1:3])]
+        wholes = [_torch.unwrap_batched(t, self.level) for t in weights]
+        if all(isinstance(t, nn.Parameter) for t in weights) and all(axis == 0 for _, axis in wholes):
+            # It holds the steps, so their arguments' ids stay theirs.
+            self.kernels.add(key, (Guard((), dict.fromkeys(whole for whole, _ in wholes)), parts, steps))
+        return parts
+
+    def _run_chain(self, x: Tensor, chain: _Chain) -> Tensor:
+        """As ``escape`` with the rule for ``fused``, in fewer steps."""
         h, axis = _torch.unwrap_batched(x, self.level)
         if axis not in (None, 0) or x.ndim < 2:
-            return escape(lambda x: RULES[fused](x, own), (x,), {})
+            return escape(lambda x: RULES[fused](x, chain.blocks), (x,), {})
         outside = _torch.pop_transform()
         try:
             h = h.transpose(0, 1) if axis == 0 else h.unsqueeze(1).expand([-1, self.n] + [-1] * (h.ndim - 1))
-            y = as_if_new(self._kernel(h, own)(h).transpose(0, 1))
+            kind = kind_of(h), torch.is_grad_enabled(), is_watched()
+            if (kernel := chain.kernels.get(kind)) is None:
+                chain.kernels.add(kind, kernel := prepare(h, chain.blocks))
+            y = as_if_new(kernel(h).transpose(0, 1))
         finally:
             _torch.push_transform(outside)
         return _torch.add_batch_dim(y, 0, self.level)
-
-    def _kernel(self, x: Tensor, blocks: list[Block]) -> Callable[[Tensor], Tensor]:
-        """The prepared kernel, which is kept if all its weights are the ensemble's own."""
-        tensors = [part for block in blocks for part in block[:4] if part is not None]
-        weights = *[id(part) for block in blocks for part in block[:4]], *map(facts_of, tensors)
-        key = kind_of(x), torch.is_grad_enabled(), is_watched(), *weights, *[block[4:] for block in blocks]
-        kernel = self.kernels.get(key)
-        if kernel is None:
-            kernel = prepare(x, blocks)
-            if all(type(part) is nn.Parameter for part in tensors):
-                self.kernels.add(key, kernel)  # it holds the weights, so their ids stay theirs
-        return kernel
 
     def _whole(self, weight: Tensor | None) -> Any:
         if weight is None:
             return None
         inner, axis = _torch.unwrap_batched(weight, self.level)
         return inner if axis == 0 else inner.expand(self.n, *inner.shape) if axis is None else inner.movedim(axis, 0)
+
+
+def _identity(value: Any) -> object:
+    kind = type(value)
+    if kind is Tensor:
+        return id(value)
+    if kind in SCALARS:
+        return kind, value
+    return tuple(map(_identity, value)) if isinstance(value, (tuple, list)) else id(value)
+
+
+def _run_alone(x: Tensor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    y = escape(RULES[func], (x, *args), kwargs) if func in RULES else None
+    return func(x, *args, **kwargs) if y is None else y
 
 
 def _linear(whole: Any, blocks: list[Block], weight: Tensor, bias: Tensor | None = None) -> bool:

@@ -5,7 +5,6 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from os import PathLike
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -205,8 +204,12 @@ def _invoke(method: str, member: Any, inputs: Inputs) -> Any:
 
 
 def _needs_watching(cls: type, method: str, inputs: Inputs) -> bool:
-    has_path = method != "forward" and any(isinstance(v, (str, PathLike)) for v in (*inputs[0], *inputs[1].values()))
+    has_path = method != "forward" and any(map(_is_path, (*inputs[0], *inputs[1].values())))
     return has_path or not _WATCHED.isdisjoint(names_in_method(cls, method))
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str) or hasattr(type(value), "__fspath__")
 
 
 def _for_each_member(module: Self, switch: Callable[[Any], Any]) -> Self:

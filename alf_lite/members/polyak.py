@@ -68,7 +68,7 @@ def _find_pairs(target: nn.Module, source: nn.Module, plans: Plans | None) -> _P
     if plans is not None:
         nodes = [*target.modules(), *source.modules()]
         tables = [vars(node)[name] for node in nodes for name in STRUCTURE]
-        guard = Guard([t.values() if t else t for t in tables], [*averaged, *pairs.sources, *copied, *copied.values()])
+        guard = Guard(tables, [*averaged, *pairs.sources, *copied, *copied.values()])
         plans.add(_Pairs, pairs._replace(source=weakref.ref(source), guard=guard))
     return pairs
 

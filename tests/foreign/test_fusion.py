@@ -72,11 +72,11 @@ def build(forward):
 @pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4)])
 @pytest.mark.parametrize("name", CASES)
 def test_fused_calls_equal_the_members(name, shape, monkeypatch):
-    (forward, wanted), sizes, run = CASES[name], [], fusion.Fusion._run
+    (forward, wanted), sizes, run = CASES[name], [], fusion.Fusion._run_chain
     ensemble = assert_runs("vmap", lambda: build(forward), randn(*shape))
-    monkeypatch.setattr(fusion.Fusion, "_run", lambda *args: sizes.append(len(args[2])) or run(*args))
+    monkeypatch.setattr(fusion.Fusion, "_run_chain", lambda *args: sizes.append(len(args[2].blocks)) or run(*args))
     ensemble(randn(*shape))
-    assert wanted is None or list(filter(None, sizes)) == wanted
+    assert wanted is None or sizes == wanted
 
 
 def test_dropout_between_layers_is_drawn_once_and_for_each_member():

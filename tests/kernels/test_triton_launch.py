@@ -23,13 +23,12 @@ def test_every_kernel_compiles_for_an_h100():
 @pytest.mark.parametrize(
     ("choice", "capability", "error", "reason"),
     [
-        ("", (9, 0), None, None),
         ("triton", (8, 6), None, None),
-        ("", (8, 6), None, "only with ALF_LITE_KERNELS=triton"),
+        ("", (9, 0), None, "only with ALF_LITE_KERNELS=triton"),
         ("triton", (7, 5), None, "8.0 or more"),
         ("portable", (9, 0), None, "ALF_LITE_KERNELS=portable"),
-        ("", (9, 0), ImportError, "not installed"),
-        ("", (9, 0), RuntimeError("no C compiler"), "does not work"),
+        ("triton", (9, 0), ImportError, "not installed"),
+        ("triton", (9, 0), RuntimeError("no C compiler"), "does not work"),
     ],
 )
 def test_what_keeps_a_gpu_on_the_portable_path(choice, capability, error, reason, monkeypatch, recwarn):

@@ -17,8 +17,7 @@ from alf_lite.kernels.memory import readable, start_of
 
 FLOATS, ALIGNED_FLOATS, INTEGER = "*fp32", "*fp32:16", "i64"
 """Types of arguments. A number after a colon is one that the argument is always a multiple of."""
-# Three TF32 products stand for one in float32, which pays only on a GPU whose tensor cores are many times as fast.
-_MEASURED, _OLDEST = (9, 0), (8, 0)
+_OLDEST = (8, 0)  # the first with TF32
 
 
 @dataclass(frozen=True)
@@ -74,11 +73,10 @@ def obstacle(device: int) -> str | None:
 def _obstacle(device: int) -> str | None:
     if CHOICE == "portable":
         return "ALF_LITE_KERNELS=portable"
-    capability = torch.cuda.get_device_capability(device)
-    if torch.version.hip or capability < _OLDEST:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST:
         return "the kernels need an NVIDIA GPU of compute capability 8.0 or more"
-    if capability != _MEASURED and CHOICE != "triton":
-        return "this GPU gets the kernels only with ALF_LITE_KERNELS=triton"
+    if CHOICE != "triton":
+        return "a GPU gets the kernels only with ALF_LITE_KERNELS=triton"
     try:
         Kernel("tiles.nothing", {}, None, 1, 1, device)
     except ImportError:
