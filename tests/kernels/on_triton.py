@@ -27,7 +27,15 @@ class Interpreted:
         self.function, self.types, self.plan = launch.function(name), tuple(types.values()), plan
 
     def __call__(self, programs, *arguments):
-        with np.errstate(all="ignore"):
+        # The interpreter would patch the language anew at every call of a function, which takes most of its time.
+        interpreter, scopes = importlib.import_module("triton.runtime.interpreter"), {}
+
+        def patch_once(function, patch=interpreter._patch_lang):
+            if function.__module__ not in scopes:
+                scopes[function.__module__] = patch(function)
+            return scopes[function.__module__]
+
+        with np.errstate(all="ignore"), mock.patch.object(interpreter, "_patch_lang", patch_once):
             self.function[programs,](*map(typed, self.types, arguments), self.plan)
 
 

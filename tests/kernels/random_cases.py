@@ -69,6 +69,8 @@ def check_recurrence(seed, spoil=None, on_triton=False):
     kind = draw.choice(["lstm", "gru"])
     steps, batch, n = draw.choice([1, 2, 5, 9]), draw.choice([1, 2, 7, 33, 50, 101]), draw.choice([1, 2, 5])
     size, hidden = draw.choice([1, 3, 7, 16, 23, 40]), draw.choice([1, 2, 5, 8, 16, 19, 32, 80])
+    if on_triton and not torch.cuda.is_available():  # the interpreter is slow
+        steps, batch, n = min(steps, 3), min(batch, 19), min(n, 2)
     gates, shared = (4 if kind == "lstm" else 3) * hidden, draw.random() < 0.3
     x = scattered(draw, steps, batch, 1 if shared else n, size)
     weights = [scattered(draw, n, gates, width, scale=width**-0.5) for width in (size, hidden)]
