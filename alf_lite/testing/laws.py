@@ -232,7 +232,9 @@ def _close(got: Nest, wanted: Nest, what: str, exact: bool = False, slack: float
     for a, b in zip(left, right, strict=True):
         tolerance = 0 if exact or not b.is_floating_point() else _precision(b) ** 0.55
         options: dict[str, Any] = {"rtol": tolerance, "atol": tolerance * size + slack, "equal_nan": True}
-        torch.testing.assert_close(a, b, msg=lambda detail: f"{what} differ. {detail}", **options)
+        is_alike = (a.shape, a.dtype, a.device, a.layout) == (b.shape, b.dtype, b.device, torch.strided)
+        if not (is_alike and b.layout is torch.strided and torch.allclose(a, b, **options)):  # much the faster
+            torch.testing.assert_close(a, b, msg=lambda detail: f"{what} differ. {detail}", **options)
 
 
 def _precision(tensor: Tensor) -> float:
