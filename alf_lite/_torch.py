@@ -72,8 +72,9 @@ def tensor_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-# A number that changes whenever a dictionary does, which saves reading all its entries.
-dict_version = find("_C._dynamo.guards.dict_version")
+# A number that changes whenever a dictionary does, which saves reading all its entries. From Python 3.12, torch
+# keeps it by watchers, and not every write to an object's attributes is sure to reach those.
+dict_version = find("_C._dynamo.guards.dict_version") if sys.version_info < (3, 12) else None
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Callable[..., Any], ...]:
@@ -334,17 +335,18 @@ class OptimizerProtocols:
         """torch wraps ``step`` for its hooks and its profiler, which takes 15 microseconds even if there are none."""
         home = sys.modules[torch.optim.Optimizer.__module__]
         shared = [getattr(home, f"_global_optimizer_{kind}_hooks", True) for kind in ("pre", "post")]
+        before, after = (f"_optimizer_step_{kind}_hooks" for kind in ("pre", "post"))
         wrapped = torch.optim.Optimizer.profile_hook_step(step)
         is_profiling = find("_C._autograd._profiler_enabled") or (lambda: True)
 
         @functools.wraps(step)
         def either(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if type(self).step is not either:  # torch has wrapped a subclass's own step, which called this
+                return step(self, *args, **kwargs)
             if torch.compiler.is_compiling() or shared[0] or shared[1] or is_profiling():
                 return wrapped(self, *args, **kwargs)
-            own = vars(self).get("_optimizer_step_pre_hooks", True) or vars(self).get(
-                "_optimizer_step_post_hooks", True
-            )
-            return (wrapped if own else step)(self, *args, **kwargs)
+            has_hooks = vars(self).get(before, True) or vars(self).get(after, True)
+            return (wrapped if has_hooks else step)(self, *args, **kwargs)
 
         either.__dict__["hooked"] = True
         return either  # type: ignore[return-value]

@@ -53,13 +53,10 @@ class Graphed:
         self.some = None if some is None else torch.tensor(some, device=peer.inputs[0].device)
 
     def results(self) -> tuple[Tensor, float]:
-        """Raises if the forward pass waits for the GPU, as no graph can."""
+        """Also captures each timing. Raises if one waits for the GPU, as no graph can."""
         found = self.peer.results()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            self.peer.forward()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        for timing in self.workload.timings:
+            method(self, timing)()
         return found
 
     def forward(self) -> None:
@@ -78,8 +75,13 @@ class Graphed:
             call, stream = functools.partial(method(self.peer, timing), *arguments), torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):  # libraries and the optimiser allocate in their first calls
-                for _ in range(3):
+                call()
+                call()
+                torch.cuda.set_sync_debug_mode("error")  # a capture that fails leaves the device unusable
+                try:
                     call()
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
             torch.cuda.current_stream().wait_stream(stream)
             self.graphs[timing] = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graphs[timing]):

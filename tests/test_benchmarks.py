@@ -90,7 +90,7 @@ def test_the_peer_on_fused_cells_agrees(workload):
 
 def test_the_graphed_peer_captures_once_and_draws_targets_outside_the_graph(monkeypatch):
     cuda = mock.MagicMock(**{"graph.return_value": contextlib.nullcontext()})
-    for name in ("Stream", "stream", "current_stream", "CUDAGraph", "graph"):
+    for name in ("Stream", "stream", "current_stream", "CUDAGraph", "graph", "set_sync_debug_mode"):
         monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
     inner = peers._by_hand(TINY[0], *ensembles.prepare(TINY[0], CPU))
     peer, inner.update, drawn = peers.Graphed(inner), mock.Mock(), set()

@@ -126,12 +126,13 @@ def link_weights(new: nn.Module) -> None:
 
 def attributes(node: nn.Module) -> State:
     """A copy of the ``__dict__`` of a node."""
-    if not _cannot_list_attributes():
+    if not torch.compiler.is_dynamo_compiling():
         return dict(node.__dict__)
-    names = node.__dict__.get("_attribute_names") or (
-        node._attribute_table if isinstance(node, Batched) else _HOLDER_KEYS
-    )
-    return {name: node.__dict__[name] for name in names if name in node.__dict__}
+    names: Any = node.__dict__
+    if _OLD_COMPILER:
+        names = names.get("_attribute_names") or (node._attribute_table if isinstance(node, Batched) else _HOLDER_KEYS)
+    # Code that had seen the plans would be compiled again whenever an eager call added one.
+    return {name: node.__dict__[name] for name in names if name != "_plans" and name in node.__dict__}
 
 
 def is_optimiser(value: Any) -> bool:

@@ -71,7 +71,8 @@ def dense_weights(weights: Sequence[Any], device: int, copies: list[Tensor], ali
         return known[1]
     shapes = tuple([None if t is None else t.shape for t in weights])
     found = Weights(shapes, tuple(dense_starts(weights, device, copies, alignment)))
-    if found.starts == starts and all(type(t) is nn.Parameter for t in present):
+    are_distinct = len(set(starts) - {0}) == len(present)  # the check fails on tied weights
+    if found.starts == starts and are_distinct and all(type(t) is nn.Parameter for t in present):
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
         _known[key] = _torch.tensor_check(present), found

@@ -108,7 +108,8 @@ class BatchRenorm(_Running):
     """Batch renormalisation of the last axis, with CrossQ's settings as defaults.
 
     In training it is batch norm, corrected towards the running statistics by a factor r and an offset d that pass no
-    gradient. In eval mode it uses the running statistics alone.
+    gradient. In eval mode it uses the running statistics alone. As with ``nn.BatchNorm1d``, the input must stay as it
+    is until the backward pass.
 
     Args:
         num_features: The size of the last axis.

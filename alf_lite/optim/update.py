@@ -122,6 +122,8 @@ def _lie_alike(params: list[Tensor], states: list[State]) -> bool:
 def can_launch(params: list[Tensor], states: list[State]) -> bool:
     """Whether ``TritonStep`` can update these parameters, of one device, dtype and first axis."""
     counts = [state["step"] for state in states]
+    if counts[0].numel() > adam.MOST_MEMBERS:
+        return False
     return launch.takes(*params, *counts) and _lie_alike(params, states) and all(map(Tensor.is_contiguous, counts))
 
 

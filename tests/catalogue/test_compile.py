@@ -135,3 +135,17 @@ def test_members_sample_separately_when_compiled():
     compiled = torch.compile(make_parallel(Sampler(), 2), fullgraph=True, backend="aot_eager")
     y = compiled(make_parallel_input(torch.zeros(4000), 2))
     torch.testing.assert_close(y.T.cov(), torch.eye(2), rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("name", ["nn.Sequential", "CriticNetwork", "foreign-critic"])
+def test_eager_calls_in_between_compile_nothing(name):
+    module = build(name)[0]
+    compiled, args = torch.compile(module, fullgraph=True, backend="eager"), draw(name, module, 5)
+    module(*args)
+    compiled(*args)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for batch in (2, 3):
+            module(*draw(name, module, batch))
+            with torch.no_grad():
+                module(*args)
+            assert_close(compiled(*args), module(*args))

@@ -46,7 +46,7 @@ def typed(kind, value):
     name, _, multiple = kind.partition(":")
     assert not multiple or value % int(multiple) == 0
     dtype = language.str_to_ty(name, None)
-    data = np.array([value], {"i64": np.int64, "fp64": np.float64}.get(name, np.uint64))
+    data = np.array([value], {"i64": np.int64, "fp32": np.float32, "fp64": np.float64}.get(name, np.uint64))
     return language.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
 

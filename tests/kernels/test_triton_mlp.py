@@ -9,6 +9,7 @@ import torch
 from alf_lite.errors import InputError
 from alf_lite.kernels import linear
 from alf_lite.kernels.activations import FUSED
+from alf_lite.kernels.cuda import launch
 from alf_lite.kernels.linear import Block, chain
 from tests.kernels.chains import (
     assert_near,
@@ -142,6 +143,13 @@ def test_a_launch_refuses_memory_that_it_could_not_read(moment, spoil, which):
     spoil(tensors[which])
     with pytest.raises(InputError):
         run(x[:, :1] if len(x) == 8 else x) if moment == "forward" else y.sum().backward()
+
+
+def test_a_new_rate_of_dropout_compiles_nothing():
+    x, weight = torch.ones(400, 1, 1), torch.ones(1, 16, 1)
+    for rate in (0.2, 0.6):
+        assert float((chain(x, [Block(weight, dropout=rate)]) == 0).float().mean()) == pytest.approx(rate, abs=0.03)
+    assert launch.compiled.cache_info().misses == 1
 
 
 def test_tensors_whose_memory_is_not_simply_their_values_or_is_not_aligned():

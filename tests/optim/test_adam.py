@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from alf_lite import ConfigError, _torch, flat_parameters, load_config, make_parallel, member, optim, reset_members
 from alf_lite.optim import update as optim_update
@@ -519,3 +520,26 @@ def test_under_a_grad_scaler(name, unscale):
         train(twin, unscaled, [] if overflows else [step])
         torch.testing.assert_close(flat_parameters(ensemble), flat_parameters(twin))
     torch.testing.assert_close(optimizer.state_dict(), unscaled.state_dict())
+
+
+class Subclass(optim.Adam):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, Subclass])
+def test_each_hook_runs_once_and_the_profiler_sees_the_step(kind):
+    ensemble, calls = build(dtype=torch.float32), []
+    optimizer = kind(ensemble.parameters())
+    for register in (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    ):
+        with register(lambda *_, register=register: calls.append(register)):
+            train(ensemble, optimizer, [1])
+        assert calls.count(register) == 1
+    with torch.profiler.profile(acc_events=True) as profile:
+        optimizer.step()
+    assert [event.name for event in profile.events()].count(f"Optimizer.step#{kind.__name__}.step") == 1

@@ -19,6 +19,8 @@ class Plan:
 
 
 _PLAN = Plan()
+MOST_MEMBERS = 4096
+"""Each has programs of its own. A longer first axis is that of something else, such as an embedding."""
 _ENTRY = *[FLOATS] * 5, INTEGER
 
 
@@ -62,7 +64,7 @@ class Step:
         if 0 in starts[: len(grads)]:
             raise InputError("the storage of a gradient has been freed")
         grad_scale, found_inf = start_of(scaling[0], device), start_of(scaling[1], device)
-        factors = launch.empty(grads[0], _PLAN.capacity * n * 8)
+        factors = launch.empty(grads[0], min(len(grads), _PLAN.capacity) * n * 8)
         for first, own, blocks in self.chunks:
             common = own, starts[first : first + _PLAN.capacity], factors.data_ptr(), n
             self.count(

@@ -96,7 +96,7 @@ def _plan(options: str, inputs: Tensors, kept: list[Tensor]) -> tuple[Passes, tu
     elif index is not None:
         kept.append(index.to(x.device, torch.int64, non_blocking=True).contiguous())
         members = kept[-1].data_ptr(), _NO_INDICES
-    return passes, (members, 0 if seed is None else seed.data_ptr(), passes.n, shape[0], starts)
+    return passes, (members, (0 if seed is None else seed.data_ptr(), passes.rates), passes.n, shape[0], starts)
 
 
 def _tape(tape: Tensor, shape: Sequence[int], device: int, kept: list[Tensor]) -> int:

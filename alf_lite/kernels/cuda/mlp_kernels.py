@@ -18,7 +18,7 @@ def forward(
     tape: tensor,
     gates: tensor,
     index: tl.tuple,
-    seed: tensor,
+    dropout: tl.tuple,
     n: tensor,
     rows: tensor,
     weights: tl.tuple,
@@ -35,7 +35,7 @@ def forward(
             source, pitch = tape + plan.layers[i - 1].output, plan.span
         target = y + row * plan.layers[i].outputs if i == plan.depth - 1 else tape + plan.layers[i].output
         own = _parameters(weights, member, i, plan.layers[i])
-        _layer(source, pitch, target, tape, gates, seed, row, height, own, plan.layers[i], plan)
+        _layer(source, pitch, target, tape, gates, dropout, row, height, own, plan.layers[i], plan)
         tl.debug_barrier()
 
 
@@ -47,7 +47,7 @@ def backward(
     grads: tensor,
     shares: tensor,
     index: tl.tuple,
-    seed: tensor,
+    dropout: tl.tuple,
     n: tensor,
     rows: tensor,
     weights: tl.tuple,
@@ -69,11 +69,11 @@ def backward(
                 found = tl.load(g[0] + (first + some[:, None]) * g[1] + slot * g[2] + columns[None, :] * g[3], inside)
             else:
                 found = _input_grad(grads, height, weights[4 * i + 4], member, columns, plan.layers[i + 1], plan)
-            _leave_activation(found, tape, grads, seed, row, height, columns, plan.layers[i], plan)
+            _leave_activation(found, tape, grads, dropout, row, height, columns, plan.layers[i], plan)
         tl.debug_barrier()
         if plan.layers[i].norm:
             own = _parameters(weights, member, i, plan.layers[i])
-            _normalise_back(tape, grads, shares, seed, row, height, own, plan.layers[i], plan)
+            _normalise_back(tape, grads, shares, dropout, row, height, own, plan.layers[i], plan)
             tl.debug_barrier()
     if plan.input_block:
         width: constexpr = plan.layers[0].inputs
@@ -120,7 +120,7 @@ def _layer(
     target: tensor,
     tape: tensor,
     gates: tensor,
-    seed: tensor,
+    dropout: tl.tuple,
     row: tensor,
     height: tensor,
     own: tl.tuple,
@@ -135,7 +135,7 @@ def _layer(
         z = product(source, pitch, some, height, own[0], columns, width, layer.inputs, True, plan.tiles)
         if layer.bias:
             z += load_row(own[1], columns, width)
-        z = _drop(z, seed, row + some, columns, layer)
+        z = _drop(z, dropout, row + some, columns, layer)
         if layer.before >= 0:
             store(tape + layer.before, plan.span, some, height, columns, width, z)
         if not layer.norm:
@@ -157,11 +157,15 @@ def _layer(
 
 
 @triton.jit
-def _drop(z: tensor, seed: tensor, rows: tensor, columns: tensor, layer: constexpr) -> tensor:
-    """Dropout. The mask is a function of the seed and the position, so a backward pass need not keep it."""
-    if layer.dropout > 0:
-        draws = tl.rand(tl.load(seed) + layer.position, rows[:, None] * layer.outputs + columns[None, :])
-        z *= tl.where(draws < layer.dropout, 0.0, layer.kept)
+def _drop(z: tensor, dropout: tl.tuple, rows: tensor, columns: tensor, layer: constexpr) -> tensor:
+    """``dropout`` is the address of a seed, and each layer's rate.
+
+    The mask is a function of the seed and the position, so a backward pass need not keep it.
+    """
+    if layer.dropout:
+        seed, rate = tl.load(dropout[0]), dropout[1][layer.position]
+        draws = tl.rand(seed + layer.position, rows[:, None] * layer.outputs + columns[None, :])
+        z *= tl.where(draws < rate, 0.0, 1 / (1 - rate))
     return z
 
 
@@ -199,7 +203,7 @@ def _leave_activation(
     g: tensor,
     tape: tensor,
     grads: tensor,
-    seed: tensor,
+    dropout: tl.tuple,
     row: tensor,
     height: tensor,
     columns: tensor,
@@ -212,7 +216,7 @@ def _leave_activation(
         if layer.activation != "":
             kept: constexpr = layer.before if layer.before >= 0 else layer.output
             g = activate_back(g, load(tape + kept, plan.span, some, height, columns, layer.outputs), layer.activation)
-        g = _drop(g, seed, row + some, columns, layer)
+        g = _drop(g, dropout, row + some, columns, layer)
     store(grads + layer.grad, plan.grads_span, some, height, columns, layer.outputs, g)
 
 
@@ -221,7 +225,7 @@ def _normalise_back(
     tape: tensor,
     grads: tensor,
     shares: tensor,
-    seed: tensor,
+    dropout: tl.tuple,
     row: tensor,
     height: tensor,
     own: tl.tuple,
@@ -244,7 +248,7 @@ def _normalise_back(
         along = z * tl.sum(g * z, 1)[:, None]
         if not layer.rms:
             along += tl.sum(g, 1)[:, None]
-        g = _drop((g - along / width) * scale, seed, row + few, every, layer)
+        g = _drop((g - along / width) * scale, dropout, row + few, every, layer)
         tl.debug_barrier()  # other threads may still have to read what this overwrites
         store(grads + layer.grad, plan.grads_span, few, height, every, width, g)
     tl.store(shares + layer.shares + every, gain_grad, every < width)

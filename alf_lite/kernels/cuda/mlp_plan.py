@@ -15,7 +15,6 @@ Shapes = Sequence[Sequence[int] | None]
 _NORM_FLOATS = 4096  # that a program normalises at a time
 FEW_INDICES = 8
 """Up to this many indices on the host go to a kernel as its arguments, which saves an upload."""
-_COMMON = {"index": ("*i64", (INTEGER,) * FEW_INDICES), "seed": "*i64", "n": INTEGER, "rows": INTEGER}
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,8 @@ class Layer:
     norm: bool
     rms: bool
     eps: float
-    dropout: float
-    kept: float
-    """The factor of the values that dropout keeps."""
+    dropout: bool
+    """The rate is an argument, so that a schedule for it compiles nothing."""
     before: int
     """The column of the tape at which the values before the norm and the activation start, or -1 for none."""
     output: int
@@ -104,7 +102,7 @@ class Passes:
         first = shapes[0] or ()
         self.options, self.device, self.shapes, self.slots = options, device, shapes, slots
         self.n, self.inputs, self.indexed = first[0], first[-1], parse(options)[0] == "members"
-        layers = self._layers(True)
+        layers, self.rates = self._layers(True), tuple(layer.dropout for layer in parse(options)[2])
         self.outputs, self.tiles = layers[-1].outputs, choose_tiles(layers, slots, rows, device, precision)
         self.tile_count = -(-rows // self.tiles.rows)
         self.programs = slots * self.tile_count
@@ -120,14 +118,7 @@ class Passes:
                 if (shape is not None and shape != right) or not all(right):
                     raise InputError(f"expected a parameter of shape {list(right)}, got {list(shape or ())}")
             bias, gain, offset = (shape is not None for shape in vectors)
-            steps = (
-                activation or "",
-                bool(norm),
-                norm == RMS_NORM,
-                eps,
-                dropout,
-                1 / (1 - dropout) if dropout < 1 else 0.0,
-            )
+            steps = activation or "", bool(norm), norm == RMS_NORM, eps, dropout > 0
             whole = power_of_two(width)
             sizes = *columns[i], grad, shares, whole, min(max(_NORM_FLOATS // whole, 1), 16)
             layers.append(Layer(i, inputs, width, bias, gain, offset, *steps, *sizes))
@@ -141,7 +132,8 @@ class Passes:
         return Plan(tuple(layers), len(layers), *spans, self.tiles, self.indexed)
 
     def _compile(self, name: str, types: dict[str, Any], plan: Plan) -> launch.Kernel:
-        types = types | _COMMON | {"weights": (ALIGNED_FLOATS,) * len(self.shapes)}
+        types = types | {"index": ("*i64", (INTEGER,) * FEW_INDICES), "dropout": ("*i64", ("fp32",) * plan.depth)}
+        types |= {"n": INTEGER, "rows": INTEGER, "weights": (ALIGNED_FLOATS,) * len(self.shapes)}
         return launch.kernel(f"mlp_kernels.{name}", types, plan, self.tiles, self.device)
 
     def _forward(self, taped: bool, gated: bool, aligned: bool) -> launch.Kernel:
