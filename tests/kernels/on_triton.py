@@ -3,21 +3,31 @@
 import contextlib
 import importlib.util
 import math
+from importlib.metadata import version
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from alf_lite.kernels.context import is_ordinary
 from alf_lite.kernels.cuda import launch, mlp, mlp_plan, recurrent, sums
 from tests.kernels.guards import MARGIN
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_triton = pytest.mark.skipif(
-    importlib.util.find_spec("triton") is None or (DEVICE == "cuda" and launch.obstacle(0) is not None),
-    reason="no Triton kernels here",
-)
+
+
+def obstacle():
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if DEVICE == "cuda":
+        return launch.obstacle(0)
+    is_broken = Version(version("triton")) < Version("3.7") and Version(np.__version__) >= Version("2.4")
+    return "Triton 3.6's interpreter needs NumPy below 2.4" if is_broken else None
+
+
+needs_triton = pytest.mark.skipif(obstacle() is not None, reason=str(obstacle()))
 
 
 class Interpreted:
