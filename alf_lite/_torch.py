@@ -260,6 +260,14 @@ len_torch_dispatch_stack = find("_C._len_torch_dispatch_stack")
 TRACED_TENSORS = (find("_subclasses.fake_tensor.FakeTensor"), find("_subclasses.functional_tensor.FunctionalTensor"))
 
 
+@functools.cache
+def emulates(dtype: torch.dtype) -> bool:
+    """Whether this is a half precision whose products oneDNN cannot take on this processor, so that they crawl."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    is_supported = find(f"ops.mkldnn._is_mkldnn_{name}_supported") if name else None
+    return is_supported is not None and not is_supported()
+
+
 def is_forward_mode() -> bool:
     """Whether forward-mode differentiation is on, which no public function tells without a tensor."""
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0

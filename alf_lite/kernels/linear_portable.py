@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
+from alf_lite import _torch
 from alf_lite.kernels.activations import activate
 from alf_lite.kernels.context import is_eager, is_recording, is_watched, with_contiguous_grad
 from alf_lite.kernels.norms import scale_and_shift
@@ -38,7 +39,9 @@ def portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     """The chain as a function of an input like ``x``."""
     if blocks[0][0].ndim == 2:
         return partial(_plain, blocks)
-    if not _suits_columns(blocks):
+    if emulated := _emulated_dtype(x, blocks):
+        run = partial(_by_row, blocks, affine=partial(_through_float32, emulated))
+    elif not _suits_columns(blocks):
         run = partial(_by_row, blocks)
     else:
         keep = not torch.is_grad_enabled() and is_eager() and not is_watched()
@@ -54,8 +57,8 @@ def portable_members(blocks: Sequence[Block], take: Binary) -> Binary:
     by_column = _suits_columns(blocks)
 
     def run(x: Tensor, index: Tensor) -> Tensor:
-        if not by_column:
-            return _by_row(gathered(blocks, index, take), x)
+        if not by_column or _emulated_dtype(x, blocks):
+            return portable(x, gathered(blocks, index, take))(x)
         return _by_column(
             [(take(b[0], index), b[1] if b[1] is None else take(b[1], index), b[5], b[6], None) for b in blocks], x
         )
@@ -74,6 +77,28 @@ def gathered(blocks: Sequence[Block], index: Tensor, take: Binary = take_members
 def _suits_columns(blocks: Sequence[Block]) -> bool:
     """A norm needs the features innermost, and so does much of what follows a lone layer."""
     return len(blocks) > 1 and not is_recording() and all(block[4] is None for block in blocks)
+
+
+def _emulated_dtype(x: Tensor, blocks: Sequence[Block]) -> torch.dtype | None:
+    """The half precision that the products are in, if this processor has no instructions for it."""
+    is_cast = torch.is_autocast_enabled("cpu")
+    if not (is_cast or x.element_size() == 2) or not x.is_cpu or not is_eager() or is_recording():
+        return None
+    dtype = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+    allowed = (dtype, torch.float32) if is_cast else (dtype,)
+    fits = all(t is None or t.dtype in allowed for block in blocks for t in (x, *block[:2]))
+    return dtype if fits and _torch.emulates(dtype) else None
+
+
+def _through_float32(dtype: torch.dtype, h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same sums of the same rounded factors, many times as fast as torch emulates them."""
+    with torch.autocast("cpu", enabled=False):
+        h, weight = h.to(dtype).float(), weight.to(dtype).float()
+        return _affine(h, weight, None if bias is None else bias.to(dtype).float()).to(dtype)
+
+
+def _affine(h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(h, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), h, weight)
 
 
 def flattened(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -109,11 +134,10 @@ def _by_column(steps: Sequence[_Step], x: Tensor) -> Tensor:
     return h.permute(2, 0, 1)
 
 
-def _by_row(blocks: Sequence[Block], x: Tensor) -> Tensor:
+def _by_row(blocks: Sequence[Block], x: Tensor, affine: Callable[..., Tensor] = _affine) -> Tensor:
     h = x.transpose(0, 1)
     for block in blocks:
-        weight, bias = with_contiguous_grad(block[0]).mT, block[1]
-        h = finish(torch.bmm(h, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), h, weight), block)
+        h = finish(affine(h, with_contiguous_grad(block[0]).mT, block[1]), block)
     return h.transpose(0, 1)
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import alf_lite
-from alf_lite import layers
+from alf_lite import _torch, layers
 from alf_lite.kernels import linear, linear_compiled, norms
 from alf_lite.kernels.activations import FUSED
 
@@ -292,3 +292,21 @@ def test_at_full_size_with_the_default_rules():
     ensemble, x = alf_lite.stack(members), torch.randn(256, 20, 23, requires_grad=True)
     assert torch.equal(ensemble(x), ensemble(x))
     assert_same_gradients(squares, ensemble, [member.double() for member in members], x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_half_precision_that_the_processor_lacks_gives_the_numbers_of_torchs_own(dtype, autocast, monkeypatch):
+    stored, found = torch.float32 if autocast else dtype, []
+    x, *weights = (
+        torch.randn(shape).to(stored).requires_grad_() for shape in [(9, 3, 7), (3, 5, 7), (3, 5), (3, 2, 5)]
+    )
+    blocks, index = [linear.Block(*weights[:2], activation="tanh"), linear.Block(weights[2])], torch.tensor([2, 0, 2])
+    for emulates in (False, True):
+        monkeypatch.setattr(_torch, "emulates", lambda _, emulates=emulates: emulates)
+        with torch.autocast("cpu", dtype, enabled=autocast):
+            outputs = linear.chain(x, blocks), linear.prepare_members(x, blocks)(x, index)
+        found.append([*outputs, *torch.autograd.grad(sum(outputs).sum(), [x, *weights])])
+    assert found[1][0].dtype == dtype and all(grad.is_contiguous() for grad in found[1][3:])
+    precision = torch.finfo(dtype).eps
+    torch.testing.assert_close(*found, rtol=2 * precision, atol=8 * precision)
