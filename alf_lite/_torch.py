@@ -120,6 +120,7 @@ _load_vmap_rules = functools.cache(lambda: traceable_vmap.lazy_load_decompositio
 # The stack of function modes, which an interrupt can leave unbalanced.
 _mode_count, _mode_at = find("_C._len_torch_function_stack"), find("_C._get_function_stack_at")
 push_function_mode, pop_function_mode = find("_C._push_on_torch_function_stack"), find("_C._pop_torch_function_stack")
+_mode_switch, _set_mode_switch = find("_C._get_torch_function_state"), find("_C._set_torch_function_state")
 without_function_modes = find("_C.DisableTorchFunction") or contextlib.nullcontext
 # Activation checkpointing shows only as hooks on saved tensors, and ends its second pass with an error of its own.
 _saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks")
@@ -133,7 +134,8 @@ redispatch = find("overrides.redispatch_function")  # public, but new in torch 2
 # Turns one Python tensor into another. torch.utils.swap_tensors refuses those that have weak references.
 swap_tensors, _is_forward_grad_enabled = find("_C._swap_tensor_impl"), find("_C._is_fwd_grad_enabled")
 CAN_FUSE_CALLS = bool(swap_tensors and _is_forward_grad_enabled)
-HAS_VMAP = all([*_STEPS, _is_batched, _vmap_of, _mode_count, _mode_at, pop_function_mode, _saved_tensor_hooks])
+_MODE_STEPS = _mode_count, _mode_at, pop_function_mode, _mode_switch, _set_mode_switch
+HAS_VMAP = all([*_STEPS, *_MODE_STEPS, _is_batched, _vmap_of, _saved_tensor_hooks])
 
 
 def enter_vmap(n: int) -> int:
@@ -155,13 +157,15 @@ def autograd_state() -> tuple[object, ...]:
     return torch.is_grad_enabled(), _is_forward_grad_enabled(), _level(), saved_tensor_hooks()
 
 
-def stack_depths() -> tuple[int, int]:
-    """How many function modes and ``torch.func`` transforms are active."""
-    return (_mode_count(), _level() or 0) if HAS_VMAP else (0, 0)
+def stack_depths() -> tuple[int, int, object]:
+    """How many function modes and ``torch.func`` transforms are active, and whether such modes are switched on."""
+    return (_mode_count(), _level() or 0, _mode_switch()) if HAS_VMAP else (0, 0, None)
 
 
-def unwind(depths: tuple[int, int]) -> None:
-    """End the function modes and levels of vmap that began since ``stack_depths`` returned ``depths``."""
+def unwind(depths: tuple[int, int, object]) -> None:
+    """Go back to when ``stack_depths`` returned ``depths``. An interrupt can skip the end of a ``with`` block."""
+    if HAS_VMAP:
+        _set_mode_switch(depths[2])
     while HAS_VMAP and _mode_count() > depths[0]:
         pop_function_mode()
     while HAS_VMAP and (_level() or 0) > depths[1]:

@@ -135,8 +135,9 @@ def absences(results: Sequence[Result]) -> str:
 
 
 def chart(results: Sequence[Result], path: Path, title: str) -> None:
-    """Draw how many times as fast as the peers each named workload is, forward and backward."""
-    shown = [r for r in results if r.workload.group != "unseen" and TIMINGS[1] in r.seconds][::-1]
+    """Draw how many times as fast as the peers each named float32 workload is, forward and backward."""
+    shown = [r for r in results if r.workload.group != "unseen" and TIMINGS[1] in r.seconds]
+    shown = [result for result in reversed(shown) if not result.workload.autocast]
     figure = importlib.import_module("matplotlib.figure").Figure((8, 1.2 + 0.33 * len(shown)), layout="constrained")
     plot = figure.subplots()
     for peer, shift, colour in (("PyTorch", 0.2, "#1f5fa8"), ("JAX", -0.2, "#b9c6d6")):

@@ -45,17 +45,23 @@ def run(call: Call, prepare: Any, fuses: bool) -> Any:
                 views = Views(call.roots, functools.partial(_mapped, shape[0], level), None, prepare)
             mode = views.mode = AsIfPlain(views, shape[0], level, fuses and eager and _torch.CAN_FUSE_CALLS)
             result = _attempt(call, views, mode, eager)
-        finally:
-            _torch.unwind(outside)
+        except Exception:
+            _abandon(outside, mode)
+            raise
+        _torch.unwind(outside)
         views.mode = views.storages = None
         if plans is not None:
             plans[kind] = views
         return result
     except BaseException:
-        _torch.unwind(outside)  # an interrupt can land in the first one
-        if mode is not None:
-            mode.undo()
+        _abandon(outside, mode)  # an interrupt can land anywhere, even in the first one
         raise
+
+
+def _abandon(outside: tuple[int, int, object], mode: AsIfPlain | None) -> None:
+    _torch.unwind(outside)
+    if mode is not None:
+        mode.undo()
 
 
 def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import linecache
 import pickle
 import sys
 import threading
@@ -298,6 +299,12 @@ def test_an_interrupt_anywhere_propagates_and_leaves_the_ensemble_whole(how):
             if "alf_lite" not in frame.f_globals.get("__name__", ""):
                 return None
             count += event == "line"
+            if (
+                not line
+                and event == "line"
+                and linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip().startswith("with ")
+            ):
+                risky.add(count)
             if count == line and event == "line":
                 raise KeyboardInterrupt
             return trace
@@ -310,12 +317,14 @@ def test_an_interrupt_anywhere_propagates_and_leaves_the_ensemble_whole(how):
             sys.settrace(previous)
         return count
 
-    ensemble, x = make_parallel(build, 2), torch.randn(2, 2, 4)
+    ensemble, x, risky = make_parallel(build, 2), torch.randn(2, 2, 4), set()
     interrupt_at(0)
+    risky.clear()  # it gets the lines that enter and leave a context
     lines = min(interrupt_at(0), interrupt_at(0))
-    for line in range(1, lines - 20, lines // 60):
+    for line in sorted({*range(1, lines - 20, lines // 60), *risky} & {*range(lines - 20)}):
         with pytest.raises(KeyboardInterrupt):
             interrupt_at(line)
         assert not torch._C._are_functorch_transforms_active() and not torch._C._len_torch_function_stack()
+        assert torch._C._is_torch_function_enabled() and torch.is_grad_enabled()
         assert len({*ensemble.mean.tolist(), *ensemble.total.tolist(), member(ensemble, 1).calls}) == 1
         interrupt_at(0)
