@@ -60,7 +60,7 @@ def run(call: Call, prepare: Any, fuses: bool) -> Any:
 
 def _abandon(outside: tuple[int, int, object], mode: AsIfPlain | None) -> None:
     _torch.unwind(outside)
-    if mode is not None:
+    if mode is not None and mode.steps:
         mode.undo()
 
 
