@@ -32,6 +32,7 @@ _CONTAINERS = (list, dict, set, deque)
 
 def run(call: Call) -> Any:
     """Trace a call under vmap if that is right, and otherwise as a loop."""
+    _admit_rules()
     module, leaves = call.roots[0], leaves_in(call.inputs)
     if len(call.roots) > 1 or call.axis != 1 or not all(map(_is_traceable, leaves)):
         _torch.break_graph("an ensemble's arguments cannot be compiled")
@@ -174,7 +175,12 @@ def _among(x: Any, tensors: list[Any]) -> bool:
     return any(x is other for other in tensors)
 
 
-@torch.compiler.allow_in_graph
+@_torch.constant_when_compiled
+def _admit_rules() -> bool:
+    """Runs while the compiler traces. As a decorator, this would cost every program the compiler's import."""
+    return bool(torch.compiler.allow_in_graph(_apply_rule))
+
+
 def _apply_rule(position: int, args: Any, kwargs: dict[str, Any]) -> Any:
     return escape(_RULES[position], args, dict(kwargs))  # a compiled graph passes an immutable dict
 
