@@ -121,7 +121,7 @@ def link_weights(new: nn.Module) -> None:
     if isinstance(new, nn.RNNBase):
         weights = [getattr(new, name, None) for name in new._flat_weights_names]
         references = [None if weight is None else weakref.ref(weight) for weight in weights]
-        vars(new).update(_flat_weights=weights, _flat_weight_refs=references)
+        new.__dict__["_flat_weights"], new.__dict__["_flat_weight_refs"] = weights, references
 
 
 def attributes(node: nn.Module) -> State:
