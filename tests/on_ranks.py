@@ -5,13 +5,13 @@
 
 import copy
 import datetime
-import os
 import sys
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # before the forks, or each rank would import it for each check
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ from alf_lite.core.values import map_tensors
 from alf_lite.distributed import shard_members
 from tests.catalogue import CASES
 from tests.foreign.test_attributes import Spectrum, actor
-from tests.probes import assert_close, assert_equal, build, draw, loss_of, observe, values
+from tests.probes import assert_close, assert_equal, build, draw, every_third, loss_of, observe, some, values
 
 FAMILIES = (
     *("FC-norms", "Conv2D", "Sequential-tied", "CriticNetwork-encoders", "ActorDistributionNetwork-nest"),
@@ -62,7 +62,7 @@ def train(module, optimizer, batches):
 def sharded_equals_whole(directory):
     """Five members are uneven on two ranks. On three, four members leave the last rank with none."""
     n = 5 if dist.get_world_size() == 2 else 4
-    for name in each(CASES if dist.get_world_size() == 2 or os.environ.get("ALF_LITE_TEST_ALL") else FAMILIES):
+    for name in each(every_third(CASES) if dist.get_world_size() == 2 else some(*FAMILIES)):
         ensemble, args = build(name, n)
         sharded = shard_members(ensemble)
         assert list(sharded.state_dict()) == list(ensemble.state_dict())

@@ -25,6 +25,11 @@ def some(*names):
     return list(CASES if os.environ.get("ALF_LITE_TEST_ALL") else names)
 
 
+def every_third(names, first=0):
+    """The cases for a check that another sweep mostly covers. ``ALF_LITE_TEST_ALL`` makes it all of them."""
+    return list(names) if os.environ.get("ALF_LITE_TEST_ALL") else list(names)[first::3]
+
+
 def build(name, n=3, batch=5):
     """An ensemble whose members differ in every parameter, and arguments for it. A random one is in eval mode."""
     ensemble = make_parallel(CASES[name].build(), n).train(not CASES[name].random)

@@ -6,7 +6,17 @@ import torch
 
 from alf_lite.core.values import tensors_in
 from tests.catalogue import CASES
-from tests.probes import LOOP_WARNING, Flat, assert_close, build, draw, run_python, some, unless_torch_fails
+from tests.probes import (
+    LOOP_WARNING,
+    Flat,
+    assert_close,
+    build,
+    draw,
+    every_third,
+    run_python,
+    some,
+    unless_torch_fails,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     LOOP_WARNING, "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
@@ -75,7 +85,7 @@ def test_export_with_a_dynamic_batch(name, tuned):
 
 
 # A trace records one side of a branch on the data, in a plain module too.
-@pytest.mark.parametrize("name", [name for name in CASES if name != "foreign-branching"])
+@pytest.mark.parametrize("name", [name for name in every_third(CASES, 1) if name != "foreign-branching"])
 def test_trace(name, tuned):
     check(by_trace, name)
 

@@ -6,7 +6,17 @@ from torch.func import functional_call
 
 from alf_lite.core.values import map_tensors, tensors_in
 from tests.catalogue import CASES
-from tests.probes import LOOP_WARNING, Flat, assert_close, build, draw, in_double, loss_of, unless_torch_fails
+from tests.probes import (
+    LOOP_WARNING,
+    Flat,
+    assert_close,
+    build,
+    draw,
+    every_third,
+    in_double,
+    loss_of,
+    unless_torch_fails,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     LOOP_WARNING, "ignore:There is a performance drop", "ignore::DeprecationWarning"
@@ -51,7 +61,7 @@ def check_vmap(loss, point):
 
 
 @pytest.mark.parametrize("check", [check_grad, check_jvp, check_vmap], ids=["grad", "jvp", "vmap"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", every_third(CASES))
 def test_transform(name, check):
     def run(module):
         loss, point = as_function(*in_double(module.eval(), draw(name, module)))

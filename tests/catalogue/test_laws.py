@@ -14,6 +14,7 @@ from alf_lite.core.values import map_tensors, tensors_in
 from alf_lite.kernels import context, routine
 from alf_lite.testing import assert_parallel_equivalent
 from tests.catalogue import CASES
+from tests.probes import every_third
 
 pytestmark = pytest.mark.filterwarnings("ignore::alf_lite.LoopWarning")
 every_case = pytest.mark.parametrize("name", CASES)
@@ -31,8 +32,9 @@ def has_matrices(name):
     return any(parameter.ndim == 2 for parameter in CASES[name].build().parameters())
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name in CASES if not has_matrices(name) or name in every_third(CASES)])
 def test_float32(name):
+    """``test_tuned_kernels`` has all the cases with matrices."""
     check(CASES[name].build(), CASES[name].args(5), 3)
 
 
@@ -41,12 +43,12 @@ def test_float64_with_as_many_rows_and_members_as_features(name):
     check(CASES[name].build().double(), convert(CASES[name].args(4), torch.float64), 4)
 
 
-@every_case
+@pytest.mark.parametrize("name", every_third(CASES, 1))
 def test_one_member(name):
     check(CASES[name].build(), CASES[name].args(4), 1)
 
 
-@every_case
+@pytest.mark.parametrize("name", every_third(CASES, 2))
 def test_ensemble_of_ensembles(name):
     inner = make_parallel(CASES[name].build().double(), 2)
     check(inner, convert(CASES[name].ensemble_args(inner, 3), torch.float64), 2)
