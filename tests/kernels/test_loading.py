@@ -132,7 +132,7 @@ def test_a_new_process_needs_no_numba_and_may_fork(tmp_path):
             alf_lite.from_config([f"configs/{{name}}.gin"]).to("meta")
         ensemble = alf_lite.make_parallel(torch.nn.Linear(64, 64), 4)
         assert "llvmlite" not in sys.modules, "building a network loaded the kernels"
-        assert "triton" not in sys.modules and "torch._dynamo" not in sys.modules, "building a network loaded a compiler"
+        assert "triton" not in sys.modules and "torch._dynamo" not in sys.modules, "it loaded a compiler"
         torch.set_num_threads(2)
         x = torch.randn(64, 4, 64)
         y = ensemble(x).tolist()
