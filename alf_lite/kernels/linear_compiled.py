@@ -40,7 +40,7 @@ def compiled(mode: str, x: Tensor, blocks: Sequence[Block]) -> Callable[..., Ten
         eps_text, dropout_text = 0 if eps is None else routine.option(eps), routine.option(dropout) if dropout else 0
         options, size = f"{options} {activation},{norm},{eps_text},{dropout_text}", size + shape[-2] * shape[-1]
     if gpu.takes(x, *present):
-        name = "cuda mlp" if _suits_the_gpu(mode, x, blocks, present, size) else None
+        name = "cuda mlp" if _suits_the_gpu(mode, x, blocks, present) else None
     else:
         name = "mlp" if is_tunable(x, *present) and _suits_the_cpu(x, blocks[0][0], size) else None
     return None if name is None else partial(_run_fused, name, blocks, options, weights, any(b[6] > 0 for b in blocks))
@@ -54,10 +54,10 @@ def _suits_the_cpu(x: Tensor, first: Tensor, size: int) -> bool:
     return loading.ready(mlp.KERNELS)
 
 
-def _suits_the_gpu(mode: str, x: Tensor, blocks: Sequence[Block], weights: list[Tensor], size: int) -> bool:
+def _suits_the_gpu(mode: str, x: Tensor, blocks: Sequence[Block], weights: list[Tensor]) -> bool:
     if mode == "rows" or (mode == "members" and routine.is_taped(weights)) or weights[0].ndim == 2 or not x.numel():
         return False
-    return gpu_mlp.wins(x, [block[0].shape for block in blocks], any(block[4] is not None for block in blocks))
+    return gpu_mlp.suits([block[0].shape for block in blocks], any(block[4] is not None for block in blocks))
 
 
 def _run_fused(

@@ -148,7 +148,7 @@ def _routine(x: Tensor, state: Sequence[Tensor], weights: Weights) -> str | None
     if not (x.numel() and state[0].numel()):
         return None
     if gpu.takes(*tensors):
-        return "cuda recurrent" if on_gpu.wins(x.shape[:-3].numel(), state[0].shape[2]) else None
+        return "cuda recurrent" if on_gpu.suits(x.shape[:-3].numel(), state[0].shape[2]) else None
     return (
         "recurrent"
         if is_tunable(*tensors) and math.prod(x.shape[:-2]) >= MIN_ROWS and ready(compiled.KERNELS)

@@ -83,7 +83,7 @@ def launches():
             super().__call__(*arguments)
 
     patches = [(launch, "empty", empty), (launch, "Kernel", Listed), (sums, "SHORTEST_PART", 64)]
-    patches += [(form, "wins", lambda *_: True) for form in (mlp, recurrent)]
+    patches += [(form, "suits", lambda *_: True) for form in (mlp, recurrent)]
     if DEVICE == "cpu":
         patches += [(launch, "takes", is_ordinary), (launch, "processors", lambda _: 4)]
     with contextlib.ExitStack() as stack:

@@ -18,8 +18,8 @@ from alf_lite.kernels.routine import Tensors
 _NO_INDICES = (0,) * FEW_INDICES
 
 
-def wins(x: Tensor, shapes: Sequence[Sequence[int]], has_norm: bool) -> bool:
-    """Whether the kernels are faster than torch's operators on weights of these shapes."""
+def suits(shapes: Sequence[Sequence[int]], has_norm: bool) -> bool:
+    """Whether to use the kernels on weights of these shapes. A lone layer would save no launch."""
     return (len(shapes) > 1 or has_norm) and max(max(shape[1:]) for shape in shapes) <= 4096
 
 

@@ -42,8 +42,8 @@ class Plan:
     b_hh: bool
 
 
-def wins(steps: int, hidden: int) -> bool:
-    """Whether the kernels are faster than torch's operators. A program reads all its weights at each step."""
+def suits(steps: int, hidden: int) -> bool:
+    """Whether to use the kernels. A program reads all its member's weights at each step, so they must be few."""
     return steps > 1 and hidden <= 256
 
 
@@ -100,9 +100,8 @@ def _checked(kind: str, inputs: Tensors, kept: list[Tensor]) -> tuple[list[int],
     (steps, batch, n, size), hidden, device = inputs[0].shape, inputs[3].shape[2], inputs[0].get_device()
     gates = (4 if kind == "lstm" else 3) * hidden
     shapes = (steps, batch), (n, gates, size), (n, gates, hidden), (n, gates), (n, gates)
-    for name, t, shape in zip(
-        ("reset", "weight_ih", "weight_hh", "bias_ih", "bias_hh"), inputs[1:], shapes, strict=False
-    ):
+    names = "reset", "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+    for name, t, shape in zip(names, inputs[1:6], shapes, strict=True):
         check_weight(name, t, shape)
     start_of(readable(inputs[0]), device)
     reset, _, w_hh, *biases = dense_starts(inputs[1:6], device, kept, 16)

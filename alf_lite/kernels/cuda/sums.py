@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -47,10 +47,10 @@ class Sums:
 
     def __init__(self, sums: Sequence[Sum], aligned: Sequence[bool], slots: int, device: int, precision: str) -> None:
         tiles = choose_tiles(sums, slots, device, precision)
+        tall = [min(power_of_two(s.outputs), tiles.rows if s.inputs else 32) for s in sums]
         tiled = [
-            Sum(**vars(s) | {"tall": min(power_of_two(s.outputs), tiles.rows if s.inputs else 32)} | wide)
-            for s in sums
-            for wide in [{"wide": min(power_of_two(s.inputs), tiles.features)}]
+            replace(s, tall=t, wide=min(power_of_two(s.inputs), tiles.features))
+            for s, t in zip(sums, tall, strict=True)
         ]
         counts = [-(-s.outputs // s.tall) * max(-(-s.inputs // s.wide), 1) for s in tiled]
         plan = Plan(tuple(tiled), len(sums), (0, *itertools.accumulate(counts)), sum(counts), tiles)
