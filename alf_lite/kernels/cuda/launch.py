@@ -30,7 +30,6 @@ class Tiles:
     warps: int
     stages: int
     precision: str
-    flipped: bool = False
 
 
 class Matrix(NamedTuple):

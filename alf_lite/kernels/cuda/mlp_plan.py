@@ -88,7 +88,7 @@ def tape_columns(options: str, shapes: Shapes, taped: bool) -> tuple[list[tuple[
     return found, span
 
 
-def choose_tiles(layers: Sequence[Layer], slots: int, rows: int, device: int, precision: str) -> Tiles:
+def choose_tiles(slots: int, rows: int, device: int, precision: str) -> Tiles:
     """The tallest tile of which there are enough to keep the GPU busy."""
     if rows > 32 and slots * -(-rows // 64) >= launch.processors(device):
         return Tiles(64, 128, 32, 4, 3, precision)
@@ -103,7 +103,7 @@ class Passes:
         self.options, self.device, self.shapes, self.slots = options, device, shapes, slots
         self.n, self.inputs, self.indexed = first[0], first[-1], parse(options)[0] == "members"
         layers, self.rates = self._layers(True), tuple(layer.dropout for layer in parse(options)[2])
-        self.outputs, self.tiles = layers[-1].outputs, choose_tiles(layers, slots, rows, device, precision)
+        self.outputs, self.tiles = layers[-1].outputs, choose_tiles(slots, rows, device, precision)
         self.tile_count = -(-rows // self.tiles.rows)
         self.programs = slots * self.tile_count
         self.forward, self.backward = functools.cache(self._forward), functools.cache(self._backward)

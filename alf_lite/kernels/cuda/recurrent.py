@@ -121,14 +121,10 @@ def _new_state(x: Tensor, hidden: int) -> Tensor:
     return launch.empty(x, batch, n, hidden, strides=(hidden, batch * hidden, 1))
 
 
-def choose_tiles(name: str, hidden: int, precision: str) -> Tiles:
-    return Tiles(16, 256, 32, 8 if hidden > 32 else 4, 3, precision)
-
-
 @functools.lru_cache(256)
 def scan_of(name: str, kind: str, hidden: int, device: int, precision: str, *switches: bool) -> launch.Kernel:
     """``switches`` are the last fields of ``Plan``."""
-    gates, tiles = 4 if kind == "lstm" else 3, choose_tiles(name, hidden, precision)
+    gates, tiles = 4 if kind == "lstm" else 3, Tiles(16, 256, 32, 8 if hidden > 32 else 4, 3, precision)
     sides = power_of_two(hidden), min(power_of_two(gates * hidden), tiles.features)
     plan = Plan(kind == "lstm", gates, hidden, _PARTS * hidden, *sides, tiles, *switches)
     if name == "forward":

@@ -38,15 +38,11 @@ class Plan:
     tiles: Tiles
 
 
-def choose_tiles(sums: Sequence[Sum], slots: int, device: int, precision: str) -> Tiles:
-    return Tiles(64, 64, 32, 4, 3, precision)
-
-
 class Sums:
     """Some sums for ``slots`` members, over sources that are each a ``Matrix``."""
 
     def __init__(self, sums: Sequence[Sum], aligned: Sequence[bool], slots: int, device: int, precision: str) -> None:
-        tiles = choose_tiles(sums, slots, device, precision)
+        tiles = Tiles(64, 64, 32, 4, 3, precision)
         tall = [min(power_of_two(s.outputs), tiles.rows if s.inputs else 32) for s in sums]
         tiled = [
             replace(s, tall=t, wide=min(power_of_two(s.inputs), tiles.features))

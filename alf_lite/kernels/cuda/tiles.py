@@ -46,10 +46,7 @@ def product(
 ) -> tensor:
     """A tile of ``a @ weight`` for a dense ``[terms, width]``, or of ``a @ weight.T`` for ``[width, terms]``."""
     depth: constexpr = 16 if terms <= 16 else 32 if terms <= 32 else tiles.depth
-    flipped: constexpr = tiles.flipped and columns.shape[0] >= 64
     total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    if flipped:
-        total = total.T
     for k in range(0, terms, depth):
         some = k + tl.arange(0, depth)
         left = load(a, pitch, rows, height, some, terms)
@@ -57,12 +54,7 @@ def product(
             right = load(weight, terms, columns, width, some, terms).T
         else:
             right = load(weight, width, some, terms, columns, width)
-        if flipped:
-            total = tl.dot(right.T, left.T, total, input_precision=tiles.precision)
-        else:
-            total = tl.dot(left, right, total, input_precision=tiles.precision)
-    if flipped:
-        total = total.T
+        total = tl.dot(left, right, total, input_precision=tiles.precision)
     return total
 
 
