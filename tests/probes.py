@@ -26,7 +26,7 @@ def some(*names):
 
 
 def every_third(names, first=0):
-    """The cases for a check that another sweep mostly covers. ``ALF_LITE_TEST_ALL`` makes it all of them."""
+    """The cases for a sweep of middling cost: a third of these, or all if ``ALF_LITE_TEST_ALL`` is set."""
     return list(names) if os.environ.get("ALF_LITE_TEST_ALL") else list(names)[first::3]
 
 

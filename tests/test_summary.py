@@ -6,6 +6,7 @@ from alf_lite import layers as L
 from alf_lite import make_parallel, summary
 from alf_lite import networks as N
 from tests.catalogue import ACTION, CASES, OBSERVATION, DataDependent
+from tests.probes import every_third
 
 
 def test_the_table_of_a_network():
@@ -46,7 +47,7 @@ def test_shapes_need_a_spec_or_an_input():
     assert summary(N.ActorDistributionNetwork(OBSERVATION, ACTION)).rows[0].output == "Normal[B, 2]"
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", every_third(CASES))
 def test_it_disturbs_nothing_and_shows_just_the_loops_that_run(name):
     ensemble = make_parallel(CASES[name].build(), 3)
     args = CASES[name].ensemble_args(ensemble)

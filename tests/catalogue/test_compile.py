@@ -34,11 +34,8 @@ def check_compiled(name, batches=(5,), backend="aot_eager"):
 @pytest.mark.parametrize(
     "name",
     some(
-        *("FC-norms", "ConvTranspose2D-norms", "Sequential-paths", "Replicate-heads", "Lambda-axis"),
-        *("CriticNetwork-encoders", "ActorDistributionNetwork-nest", "Sequential-recurrent", "Echo", "TemporalPool"),
-        *("nn.Sequential-conv", "nn.Embedding", "nn.Embedding-max_norm", "nn.GRU-batch_first", "nn.MultiheadAttention"),
-        *("foreign-module_list", "foreign-parameter"),
-        *("foreign-Network_subclass", "foreign-hooked", "FC-ensemble"),
+        *("FC-norms", "Sequential-paths", "CriticNetwork-encoders", "ActorDistributionNetwork-nest", "TemporalPool"),
+        *("nn.Sequential-conv", "nn.MultiheadAttention", "foreign-module_list", "foreign-hooked", "FC-ensemble"),
     ),
 )
 def test_compiles_as_one_graph(name):

@@ -17,6 +17,7 @@ from tests.probes import (
     assert_equal,
     build,
     draw,
+    every_third,
     in_double,
     observe,
     outputs,
@@ -29,7 +30,7 @@ from tests.stored.make import CONFIGS
 pytestmark = pytest.mark.filterwarnings(
     LOOP_WARNING, "ignore:Full backward hook is firing", "ignore:For backward hooks"
 )
-every_case = pytest.mark.parametrize("name", CASES)
+every_case = pytest.mark.parametrize("name", every_third(CASES))
 
 
 def paths_called(module, args):

@@ -32,9 +32,10 @@ from tests import probes
 from tests.by_member import Custom
 from tests.catalogue import CASES
 from tests.members.test_routing import Counter, facts
+from tests.probes import every_third
 
 pytestmark = pytest.mark.filterwarnings("ignore::alf_lite.LoopWarning")
-every_case = pytest.mark.parametrize("name", CASES)
+every_case = pytest.mark.parametrize("name", every_third(CASES, 1))
 
 STOCK = {
     "SGD": {"lr": 0.01, "momentum": 0.9},

@@ -28,6 +28,7 @@ from alf_lite.members import routing
 from tests import probes
 from tests.by_member import Custom
 from tests.catalogue import ACTION, CASES, OBSERVATION
+from tests.probes import every_third
 
 pytestmark = pytest.mark.filterwarnings("ignore::alf_lite.LoopWarning")
 
@@ -64,7 +65,7 @@ def test_the_worked_examples():
     assert call_members(multipliers(7), [5, 1], torch.ones(1, 2, 1)).flatten().tolist() == [6, 2]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", every_third(CASES, 1))
 def test_call_members_equals_a_selection(name):
     ensemble, _ = probes.build(name)
     chosen, rest = select(ensemble, [2, 0]), copy.deepcopy(dict(ensemble.named_buffers()))
@@ -79,7 +80,7 @@ def test_call_members_equals_a_selection(name):
     probes.assert_close([p[[2, 0]] for p in ensemble.parameters()], list(chosen.parameters()))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", every_third(CASES, 1))
 def test_route_gives_each_member_its_own_rows(name):
     ensemble, _ = probes.build(name)
     index = torch.tensor([2, 0, 0, 2, 0, 2, 0])

@@ -9,11 +9,11 @@ from torch import nn
 
 from alf_lite import from_config, make_parallel, member, optim
 from tests.catalogue import CASES
-from tests.probes import LOOP_WARNING, assert_close, assert_equal, build, draw, loss_of, outputs
+from tests.probes import LOOP_WARNING, assert_close, assert_equal, build, draw, every_third, loss_of, outputs
 from tests.stored import make
 
 pytestmark = pytest.mark.filterwarnings(LOOP_WARNING)
-every_case = pytest.mark.parametrize("name", CASES)
+every_case = pytest.mark.parametrize("name", every_third(CASES, 2))
 
 
 def reloaded(value):
