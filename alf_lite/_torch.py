@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.utils.parametrize
 import torch.utils.checkpoint
+from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -28,11 +29,9 @@ def find(path: str) -> Any:
 
 
 # The tables in which a module keeps the hooks that change what a call does. They cannot be listed in public.
-_KINDS = "forward_hooks forward_hooks_with_kwargs forward_hooks_always_called forward_pre_hooks"
-CALL_HOOKS = tuple(
-    f"_{kind}" for kind in f"{_KINDS} forward_pre_hooks_with_kwargs backward_hooks backward_pre_hooks".split()
-)
-_HOME: Any = torch.nn.modules.module
+MAIN_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+CALL_HOOKS = *MAIN_HOOKS, "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"
+GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in MAIN_HOOKS)
 
 
 def has_call_hooks(state: dict[str, Any]) -> bool:
@@ -47,12 +46,7 @@ def has_call_hooks(state: dict[str, Any]) -> bool:
 
 def has_global_hooks() -> bool:
     """Whether a hook is registered on all modules."""
-    return bool(
-        _HOME._global_forward_hooks
-        or _HOME._global_forward_pre_hooks
-        or _HOME._global_backward_hooks
-        or _HOME._global_backward_pre_hooks
-    )
+    return bool(GLOBAL_HOOKS[0] or GLOBAL_HOOKS[1] or GLOBAL_HOOKS[2] or GLOBAL_HOOKS[3])
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
@@ -92,11 +86,6 @@ def forward_pre_hooks(module: torch.nn.Module) -> tuple[Callable[..., Any], ...]
     return tuple(getattr(module, "_forward_pre_hooks", {}).values())
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor of which this one is a view. Nothing public tells."""
-    return getattr(tensor, "_base", None)
-
-
 def is_saved(module: torch.nn.Module, name: str) -> bool:
     """Whether a buffer is persistent. ``state_dict`` would tell too, but it runs hooks and visits every child."""
     return name not in getattr(module, "_non_persistent_buffers_set", ())
@@ -108,7 +97,7 @@ def is_saved(module: torch.nn.Module, name: str) -> bool:
 _FUNCTORCH = """_vmap_increment_nesting _vmap_decrement_nesting maybe_current_level _add_batch_dim _remove_batch_dim
     _unwrap_batched get_unwrapped peek_interpreter_stack pop_dynamic_layer_stack push_dynamic_layer_stack"""
 _STEPS = [find(f"_C._functorch.{name}") for name in _FUNCTORCH.split()]
-_enter, _leave, _level, add_batch_dim, remove_batch_dim, unwrap_batched, get_unwrapped = _STEPS[:7]
+_enter, leave_vmap, _level, add_batch_dim, remove_batch_dim, unwrap_batched, get_unwrapped = _STEPS[:7]
 _top_transform, pop_transform, push_transform = _STEPS[7:]
 _is_batched, _vmap_of = find("_C._functorch.is_batchedtensor"), find("_C._functorch.CVmapInterpreterPtr")
 is_wrapped = find("_C._functorch.is_functorch_wrapped_tensor") or (lambda tensor: False)
@@ -169,12 +158,13 @@ def unwind(depths: tuple[int, int, object]) -> None:
     while HAS_VMAP and _mode_count() > depths[0]:
         pop_function_mode()
     while HAS_VMAP and (_level() or 0) > depths[1]:
-        _leave()
+        leave_vmap()
 
 
 def top_function_mode() -> Any:
     """The function mode that would see the next call, or None."""
-    return _mode_at(_mode_count() - 1) if _mode_count() else None
+    count = _mode_count()
+    return _mode_at(count - 1) if count else None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -203,14 +193,16 @@ def pass_for_parameter(tensor: torch.Tensor) -> None:
     tensor._is_param = True
 
 
-def redirect_calls(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+def redirect_calls(module: torch.nn.Module, function: Callable[..., Any], is_alike: bool = False) -> None:
     """Have a call of ``module`` run ``function`` in place of its hooks and ``forward``, as ``Module.compile`` does."""
+    function.__dict__["is_alike"] = is_alike
     module.__dict__["_compiled_call_impl"] = function
 
 
 def is_redirected(module: torch.nn.Module) -> bool:
-    """Whether ``redirect_calls`` or ``Module.compile`` has been applied to a module."""
-    return module.__dict__.get("_compiled_call_impl") is not None
+    """Whether ``Module.compile`` has been applied to a module, or ``redirect_calls`` has changed what it does."""
+    function = module.__dict__.get("_compiled_call_impl")
+    return function is not None and not getattr(function, "is_alike", False)
 
 
 call_with_hooks = find("nn.Module._call_impl")
@@ -259,7 +251,7 @@ is_legacy_batchedtensor = find("_C._functorch.is_legacy_batchedtensor")
 # Whether torch.func is at work.
 are_functorch_transforms_active = find("_C._are_functorch_transforms_active")
 # How many TorchDispatchModes are active on this thread. They cannot see into a compiled kernel.
-len_torch_dispatch_stack = find("_C._len_torch_dispatch_stack")
+dispatch_mode_count = find("_C._len_torch_dispatch_stack") or (lambda: 1)
 # What stands for a tensor while torch.compile traces.
 TRACED_TENSORS = (find("_subclasses.fake_tensor.FakeTensor"), find("_subclasses.functional_tensor.FunctionalTensor"))
 
@@ -274,7 +266,7 @@ def emulates(dtype: torch.dtype) -> bool:
 
 def is_forward_mode() -> bool:
     """Whether forward-mode differentiation is on, which no public function tells without a tensor."""
-    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def is_exporting() -> bool:
@@ -299,8 +291,6 @@ def fused_cell(kind: str, device: torch.device) -> Callable[..., tuple[torch.Ten
 fused_adam, fused_adamw = find("_fused_adam_"), find("_fused_adamw_")
 # These update a list of tensors in one launch, and those kernels need them to keep their counts.
 foreach_add_, foreach_addcmul_, foreach_zero_ = map(find, ("_foreach_add_", "_foreach_addcmul_", "_foreach_zero_"))
-# Nothing public says that a dispatch mode, such as that of ``make_fx``, is watching the operators.
-dispatch_mode_count = find("_C._len_torch_dispatch_stack") or (lambda: 0)
 
 
 def on_lists(name: str) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from alf_lite import _torch
-from alf_lite._torch import CALL_HOOKS
 from alf_lite.core.graph import STRUCTURE
 
 MAX_PLANS = 32
@@ -32,10 +31,17 @@ class Guard:
         self.tables: list[Any] = [c for c in filled if type(c) is dict]
         # The end mark makes a collection that has grown or shrunk put the comparison out of step.
         self.table_views = [*map(dict.values, self.tables), (Guard,)]
-        self.others = [*[c.values() if isinstance(c, dict) else c for c in filled if type(c) is not dict], (Guard,)]
+        self.others = [c.values() if isinstance(c, dict) else c for c in filled if type(c) is not dict]
+        self.others += [(Guard,)] if self.others else []
+        self.renew(tensors)
+
+    def renew(self, tensors: Iterable[Tensor] = ()) -> None:
+        """Take what the collections hold now as unchanged, if they were not empty, and watch these tensors."""
         self.in_tables, self.in_others = list(_flatten(self.table_views)), list(_flatten(self.others))
         self.tensors = list(tensors)
         self.facts = list(map(facts_of, self.tensors))
+        if self._asked:
+            self._asked, self._tensors_are_unchanged = 0, bool
 
     @staticmethod
     def of_all(guards: Iterable["Guard"]) -> "Guard":
@@ -46,16 +52,16 @@ class Guard:
                 items += getattr(guard, name)
         return total
 
-    def holds(self) -> bool:
+    def holds(self, tensors: bool = True) -> bool:
         """Whether nothing has changed. This runs at every call, so all its loops are in C."""
         versions = _torch.dict_version and list(map(_torch.dict_version, self.tables))
         if not versions or versions != self._versions:
             if not all(map(operator.is_, _flatten(self.table_views), self.in_tables)):
                 return False
             self._versions = versions
-        if any(self.empty) or not all(map(operator.is_, _flatten(self.others), self.in_others)):
+        if any(self.empty) or (self.others and not all(map(operator.is_, _flatten(self.others), self.in_others))):
             return False
-        if self.tensors and not self._tensors_are_unchanged():
+        if tensors and self.tensors and not self._tensors_are_unchanged():
             if list(map(facts_of, self.tensors)) != self.facts:
                 return False
             self._asked += 1
@@ -67,9 +73,13 @@ class Guard:
 def guard_of(nodes: Collection[nn.Module], tensors: bool = True, others: Iterable[Collection[object]] = ()) -> Guard:
     """A guard on the attributes, hooks, children and tensors of these modules, and on ``others``."""
     states = [node.__dict__ for node in nodes]
-    tables = [*states, *[state[name] for state in states for name in (*STRUCTURE, *CALL_HOOKS)]]
-    held = [t for node in nodes for t in (*node._parameters.values(), *node._buffers.values()) if t is not None]
-    return Guard([*tables, *others], held if tensors else ())
+    tables = [*states, *[state[name] for state in states for name in (*STRUCTURE, *_torch.MAIN_HOOKS)]]
+    return Guard([*tables, *others], tensors_of(nodes) if tensors else ())
+
+
+def tensors_of(nodes: Iterable[nn.Module]) -> list[Tensor]:
+    """The parameters and buffers of these modules, without their children's."""
+    return [t for node in nodes for t in (*node._parameters.values(), *node._buffers.values()) if t is not None]
 
 
 class Plans(dict[Any, Any]):
@@ -80,7 +90,7 @@ class Plans(dict[Any, Any]):
     def add(self, kind: object, plan: object) -> None:
         """Keep a plan, in place of the oldest if there are too many."""
         self[kind] = plan
-        for old in list(self)[:-MAX_PLANS]:
+        for old in list(self)[:-MAX_PLANS] if len(self) > MAX_PLANS else ():
             self.pop(old, None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -18,6 +18,7 @@ from alf_lite.core.registry import REGISTERED, can_skip, fuse, is_known
 from alf_lite.core.stages import Fused, Run, Stage, run_fused, run_stages
 from alf_lite.core.values import SCALARS
 from alf_lite.errors import InputError, locate
+from alf_lite.kernels.composition import Composition
 from alf_lite.kernels.context import is_eager, is_watched
 from alf_lite.kernels.linear import Block, chain, prepare
 from alf_lite.nest import Nest
@@ -31,6 +32,8 @@ class Plan(NamedTuple):
 
     guard: Guard
     run: Run
+    fits: Callable[[Nest], bool]
+    """A quick test that the call and the guard's tensors are of the kinds planned for. It may say no anyway."""
 
 
 class Planner:
@@ -66,7 +69,7 @@ class Planner:
             kernel = None
         if kernel is None:
             return self.opaque(lambda _, x: run_fused(chain, fused, x), target, x)
-        return kernel(x), lambda _, x: kernel(x)
+        return kernel(x), Composition(kernel).run
 
     def opaque(self, run: Run, target: Any, x: Nest) -> tuple[Nest, Run]:
         """Run something whose result may be of another kind next time."""
@@ -97,17 +100,25 @@ def run_planned(module: nn.Module, x: Nest, make: Callable[..., tuple[Nest, Run]
 
     Returns ``NotImplemented`` where there can be no plan, as under ``torch.compile``.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return NotImplemented
+    plans, latest = module.__dict__.get("_plans"), (make, settings, torch.is_grad_enabled())
+    plan = plans.get(latest) if plans and plans.owner() is module else None
+    if plan is not None and plan.fits(x) and plan.guard.holds(tensors=False):
+        return plan.run(module, x)
     if not is_eager() or has_global_hooks() or (plans := plans_of(module)) is None or (kind := kind_of(x)) is None:
         return NotImplemented
-    key = make, settings, kind, module.training, torch.is_grad_enabled(), _casts(), is_watched()
-    plan = plans.get(key)
+    plan = plans.get(key := (latest, kind, module.training, _casts(), is_watched()))
     if plan is not None and plan.guard.holds():
-        return plan.run(module, x)
-    if len(shape_of(module)) > 1:
+        y = plan.run(module, x)
+    elif len(shape_of(module)) > 1:
         return NotImplemented
-    guard = guard_of(list(dict.fromkeys(_planned_nodes(module))), others=[REGISTERED])
-    y, run = make(module, Planner(), x, *settings)
-    plans.add(key, Plan(guard, run))
+    else:
+        guard = guard_of(list(dict.fromkeys(_planned_nodes(module))), others=[REGISTERED, *_torch.GLOBAL_HOOKS])
+        fits = _quick_test(x, list(dict.fromkeys(guard.tensors)))
+        y, run = make(module, Planner(), x, *settings)
+        plans.add(key, plan := Plan(guard, run, fits))
+    plans.add(latest, plan)
     return y
 
 
@@ -126,6 +137,29 @@ def kind_of(value: Nest) -> Any:
         parts = kind, *map(kind_of, value.values())
         return (parts, *value) if all(parts) else None
     return kind if isinstance(value, SCALARS) else None
+
+
+def _quick_test(given: Nest, weights: list[Tensor]) -> Callable[[Nest], bool]:
+    """``Plan.fits`` for one tensor or a row of them.
+
+    ``tensor_check`` also fails under autocast, tracing, ``torch.func`` or a dispatch mode that has begun since.
+    """
+    kind = type(given)
+    is_row = kind is tuple or kind is list
+    leaves = list(given) if is_row else [given]
+    if not leaves or _casts() or is_watched():
+        return lambda x: False
+    check, count = _torch.tensor_check([*leaves, *weights]), len(leaves)
+
+    def fits(x: Nest) -> bool:
+        if type(x) is not kind or (is_row and len(x) != count) or _torch.is_forward_mode():
+            return False
+        for leaf in x if is_row else (x := (x,)):
+            if type(leaf) is not Tensor or leaf.is_nested:  # which would crash the check
+                return False
+        return check(*x, *weights)
+
+    return fits
 
 
 def _casts() -> Any:

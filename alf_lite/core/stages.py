@@ -11,6 +11,7 @@ from alf_lite._torch import has_global_hooks
 from alf_lite.core.record import member_type, shape_of
 from alf_lite.core.registry import PAIRS, can_skip, fuse
 from alf_lite.errors import InputError
+from alf_lite.kernels.composition import Composition, Function
 from alf_lite.kernels.linear import Block, chain
 from alf_lite.nest import Nest
 
@@ -73,16 +74,22 @@ def run_stages(stages: Sequence[Stage], x: Nest, call: Callable[[int, Any, Nest]
     return _look_up(values, output) if output else x
 
 
-def straight_run(stages: Sequence[Stage]) -> Run | None:
+def straight_run(stages: Sequence[Stage], output: Nest = None) -> Run | None:
     """A quicker ``run_stages``, if each stage has a ``run`` and takes the previous value."""
-    steps = [(stage.run, stage.target) for stage in stages if stage.run is not None and not stage.paths]
+    functions = [function_of(stage.run, stage.target) for stage in stages if stage.run is not None and not stage.paths]
+    return Composition(*functions).run if len(functions) == len(stages) and not output else None
 
-    def run_all(module: object, x: Nest) -> Nest:
-        for run, target in steps:
-            x = run(target, x)
-        return x
 
-    return run_all if len(steps) == len(stages) else None
+def preceded(run: Run, *functions: Function) -> Run:
+    """``run`` on what some functions make of the input."""
+    first, owner = Composition(*functions), getattr(run, "__self__", None)
+    return Composition(first, owner).run if type(owner) is Composition else lambda module, x: run(module, first(x))
+
+
+def function_of(run: Run, target: Any) -> Function:
+    """A ``Run`` as a function of the input alone."""
+    owner = getattr(run, "__self__", None)
+    return owner if type(owner) is Composition else functools.partial(run, target)
 
 
 def run_fused(kernel: Callable[[Tensor, list[Block]], Tensor], fused: Fused, x: Nest) -> Nest:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from alf_lite._torch import accumulation_hooks, gradient_hooks, view_base
+from alf_lite._torch import accumulation_hooks, base_of, gradient_hooks
 from alf_lite.core.comparison import reachable, settings
 from alf_lite.core.graph import all_tensors, own_tensors
 from alf_lite.core.record import record_of
@@ -65,7 +65,7 @@ def _check_ties(root: nn.Module) -> None:
                     "weights, use the same Parameter in both places, and transpose it in forward if need be"
                 )
     for path, view in all_tensors(root):
-        if isinstance(view_base(view), nn.Parameter):
+        if base_of(view) is not view and isinstance(base_of(view), nn.Parameter):
             raise ValueError(f"{type_name(root)}.{path} is a view of a parameter; take that view in forward")
 
 

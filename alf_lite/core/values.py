@@ -68,7 +68,7 @@ def check_members(value: Any, shape: tuple[int, ...], axis: int = 1) -> Any:
     if not isinstance(value, Tensor):
         for part in value if type(value) is tuple else tensors_in(value):
             check_members(part, shape, axis)
-    elif value.shape[axis : axis + len(shape)] != shape and value.ndim:
+    elif tuple(value.shape)[axis : axis + len(shape)] != shape and value.ndim:  # a torch.Size slices slowly
         wanted = ", ".join([*("T", "B")[2 - axis :], *map(str, shape), "..."])
         raise InputError(
             f"expected input {f'[{wanted}]'} with one slice for each member, got {list(value.shape)}. To give "

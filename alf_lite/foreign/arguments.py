@@ -64,7 +64,7 @@ class Arguments:
         self.copiers.clear()  # they refer to this object, which would then keep its tensors until a collection
 
     def _copy(self, value: Any) -> Any:
-        if isinstance(value, (Tensor, *SCALARS)):
+        if isinstance(value, _LEAVES):
             return self._own(value)
         self.copiers = self.copiers or [Copier(self._own, (Distribution, Shared, MemberList)), Copier(self._common)]
         return self.copiers[0](value)
@@ -110,7 +110,7 @@ class Arguments:
 
 def ensembles_in(inputs: Inputs, n: int) -> list[nn.Module]:
     """The ensembles among the arguments. Each member gets the member of the same index from them."""
-    values = [value for value in (*inputs[0], *inputs[1].values()) if not isinstance(value, (Tensor, *SCALARS))]
+    values = [value for value in (*inputs[0], *inputs[1].values()) if not isinstance(value, _LEAVES)]
     found = [leaf for leaf in leaves_in(values) if isinstance(leaf, nn.Module) and shape_of(leaf)] if values else []
     for other in found:
         if shape_of(other)[0] != n:
@@ -222,4 +222,5 @@ def _is_mapped(found: tuple[Any, bool]) -> bool:
     return isinstance(found[0], nn.Module) or (isinstance(found[0], Tensor) and _torch.is_batched(found[0]))
 
 
+_LEAVES = (Tensor, *SCALARS)
 _UNWATCHED = (Tensor, Distribution, tuple, nn.Module)

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alf_lite import _torch
@@ -47,12 +48,23 @@ def prepare(views: Views, node: nn.Module, view: nn.Module) -> None:
         _torch.redirect_calls(view, functools.partial(_call_whole, views, id(node)))
     elif not shape_of(view) and (not is_known(node) or kind in _MAY_LOOP or differs_by_member(vars(node))):
         _torch.redirect_calls(view, functools.partial(_call_child, views, list(map(id, node.modules()))))
+    elif type(view) is nn.Linear and not is_hooked(view):
+        _torch.redirect_calls(view, functools.partial(_call_linear, views, id(node)), is_alike=True)
 
 
 def has_users_kernel(node: nn.Module) -> bool:
     """Whether a kernel from ``register_kernel`` serves a node."""
     kernel = KERNELS.get(member_type(node))
     return kernel is not None and not is_ours(kernel) and not record_of(node).hooks
+
+
+def _call_linear(views: Views, key: int, /, input: Any) -> Any:
+    """The commonest call of all is put off at once, which halves its cost."""
+    view = views.parts[key].view
+    weights, y = view._parameters, None
+    if "weight" in weights and "bias" in weights and not (is_hooked(view) or _torch.has_global_hooks()):
+        y = views.mode.put_off(F.linear, input, weights["weight"], weights["bias"])
+    return _torch.call_with_hooks(view, input) if y is None else y
 
 
 def _call_child(views: Views, keys: list[int], /, *args: Any, **kwargs: Any) -> Any:

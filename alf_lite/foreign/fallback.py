@@ -26,10 +26,12 @@ def reason_to_loop(node: nn.Module) -> str | None:
     hooks = record_of(node).hooks
     if not _torch.HAS_VMAP:
         return "this version of torch has no vmap that can be used"
+    if not hooks and "_added_hooks" not in node.__dict__:
+        return None
     if "forward" in hooks:
         return "its forward was replaced"
     # torch's own hooks only compute a weight. A user's may keep what it sees, which must be a real tensor.
-    functions = [hook for name in CALL_HOOKS for hook in hooks.get(name, {}).values()] if hooks else []
+    functions = [hook for name in CALL_HOOKS for hook in hooks.get(name, {}).values()]
     if "_added_hooks" in node.__dict__ or any(callable(f) and not f.__module__.startswith("torch.") for f in functions):
         return "it has hooks"
     return None

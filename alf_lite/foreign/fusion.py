@@ -6,6 +6,7 @@ kernel, and the placeholders that the code still holds turn into their results.
 
 import weakref
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alf_lite import _torch
-from alf_lite.core.guards import Guard, Plans
+from alf_lite.core.guards import Plans
 from alf_lite.core.plans import kind_of
 from alf_lite.core.registry import fuse_activation, fuse_dropout, fuse_norm
-from alf_lite.core.values import SCALARS, tensors_in
-from alf_lite.foreign.operators import RULES, Refusal, Unbatchable, as_if_new, escape, fused
+from alf_lite.core.values import SCALARS, make_parallel_input, tensors_in
+from alf_lite.foreign.operators import RULES, Refusal, Unbatchable, escape, fused
 from alf_lite.kernels.activations import FUSED
+from alf_lite.kernels.composition import Axes, Composition, Strided
 from alf_lite.kernels.context import is_watched
 from alf_lite.kernels.linear import Block, prepare
 
@@ -30,12 +32,8 @@ class Escaped(Exception):
     """A placeholder has reached code that no function mode sees. The call must be made again without fusing."""
 
 
-class _Step(NamedTuple):
-    func: Any
-    args: tuple[Any, ...]
-    """Those after the input."""
-    kwargs: dict[str, Any]
-    result: Callable[[], Tensor | None]
+_Step = tuple[Any, tuple[Any, ...], dict[str, Any]]
+"""A function, its arguments after the input, and its keywords."""
 
 
 class _Chain(NamedTuple):
@@ -47,30 +45,35 @@ class _Chain(NamedTuple):
 class Fusion:
     """The calls that have been put off at one ``level`` of vmap over ``n`` members."""
 
+    state: object = None
+
     def __init__(self, n: int, level: int, kernels: Plans) -> None:
         self.n, self.level, self.kernels = n, level, kernels
         self.steps: list[_Step] = []
-        self.state: object = None
         self.inference = torch.is_inference_mode_enabled()
 
-    def put_off(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def put_off(self, func: Any, args: Any, kwargs: dict[str, Any], may_flush: bool = True) -> Tensor | None:
         """A placeholder for this call of one of ``FUSABLE``, or None if it has to run now."""
-        steps, x = self.steps, args[0] if args else None
-        if steps and (steps[-1].result() is not x or x is None or _torch.autograd_state() != self.state):
+        steps, x, state = self.steps, args[0] if args else None, _torch.autograd_state()
+        if steps and (self.results[-1]() is not x or x is None or state != self.state):
+            if not may_flush:
+                return None
             self.flush()
         if not steps:
             if func not in _STARTS or type(x) is not Tensor or _torch.is_any_autocast_enabled():
                 return None
             if torch.is_inference_mode_enabled() != self.inference:  # no function mode would see that block end
                 return None
-            self.input, self.state = x, _torch.autograd_state()
+            self.input, self.state = x, state
+            self.results: list[Callable[[], Tensor | None]] = []  # each step's placeholder, while the code holds it
         if func is F.dropout and not (kwargs.get("training") and kwargs.get("p")):
             return x
         if kwargs.get("inplace") or func in _IN_PLACE:
-            y, steps[-1] = x, steps[-1]._replace(result=lambda: None)
+            y, self.results[-1] = x, lambda: None
         else:
             y = _torch.add_batch_dim(_NOTHING, 0, _NO_LEVEL)
-        steps.append(_Step(func, args[1:], kwargs, weakref.ref(y)))
+        steps.append((func, args[1:], kwargs))
+        self.results.append(weakref.ref(y))
         return y
 
     def flush(self) -> None:
@@ -79,11 +82,11 @@ class Fusion:
             raise Escaped
         steps, x, start = self.steps[:], self.input, 0
         del self.steps[:], self.input
-        for stop, step in enumerate(steps, 1):
-            if (placeholder := step.result()) is None:
+        for stop, result in enumerate(self.results, 1):
+            if (placeholder := result()) is None:
                 continue
             for part in self._parts(steps[start:stop]):
-                x = self._run_chain(x, part) if type(part) is _Chain else _run_alone(x, *part[:3])
+                x = self._run_chain(x, part) if type(part) is _Chain else _run_alone(x, *part)
             _torch.swap_tensors(placeholder, x)
             x, start = placeholder, stop
 
@@ -95,42 +98,46 @@ class Fusion:
 
     def _parts(self, steps: list[_Step]) -> list[Any]:
         """These steps as chains, and those that do not fuse. That is kept if all weights are the ensemble's own."""
-        key = tuple(
-            [
-                (func, *map(_identity, args), *kwargs, *map(_identity, kwargs.values()))
-                for func, args, kwargs, _ in steps
-            ]
-        )
-        known = self.kernels.get(key)
-        if known is not None and known[0].holds():
-            return known[1]
+        found: list[object] = []
+        for func, args, kwargs in steps:
+            found += func, *map(id if func in _STARTS else _identity, args), *kwargs, *map(_identity, kwargs.values())
+        key = tuple(found)
+        if (known := self.kernels.get(key)) is not None:
+            return known[0]
         parts: list[Any] = [_Chain([], Plans())]
         for step in steps:
-            if not FUSABLE[step.func](self._whole, parts[-1].blocks, *step.args, **step.kwargs):
+            if not FUSABLE[step[0]](self._whole, parts[-1].blocks, *step[1], **step[2]):
                 parts += step, _Chain([], Plans())
         parts = [part for part in parts if type(part) is not _Chain or part.blocks]
-        weights = [t for step in steps for t in tensors_in(step[1:3])]
-        wholes = [_torch.unwrap_batched(t, self.level) for t in weights]
-        if all(isinstance(t, nn.Parameter) for t in weights) and all(axis == 0 for _, axis in wholes):
-            # It holds the steps, so their arguments' ids stay theirs.
-            self.kernels.add(key, (Guard((), dict.fromkeys(whole for whole, _ in wholes)), parts, steps))
+        weights = [t for step in steps for t in tensors_in(step[1:])]
+        if all(isinstance(t, nn.Parameter) and _torch.unwrap_batched(t, self.level)[1] == 0 for t in weights):
+            self.kernels.add(key, (parts, steps))  # with the steps, so that their arguments' ids stay theirs
         return parts
 
     def _run_chain(self, x: Tensor, chain: _Chain) -> Tensor:
         """As ``escape`` with the rule for ``fused``, in fewer steps."""
         h, axis = _torch.unwrap_batched(x, self.level)
-        if axis not in (None, 0) or x.ndim < 2:
+        if axis not in (None, 0) or h.ndim < (2 if axis is None else 3):
             return escape(lambda x: RULES[fused](x, chain.blocks), (x,), {})
         outside = _torch.pop_transform()
         try:
-            h = h.transpose(0, 1) if axis == 0 else h.unsqueeze(1).expand([-1, self.n] + [-1] * (h.ndim - 1))
-            kind = kind_of(h), torch.is_grad_enabled(), is_watched()
+            kind = axis, kind_of(h), torch.is_grad_enabled(), is_watched()
             if (kernel := chain.kernels.get(kind)) is None:
-                chain.kernels.add(kind, kernel := prepare(h, chain.blocks))
-            y = as_if_new(kernel(h).transpose(0, 1))
+                chain.kernels.add(kind, kernel := self._prepare(h, axis, chain.blocks))
+            y = kernel(h)
         finally:
             _torch.push_transform(outside)
         return _torch.add_batch_dim(y, 0, self.level)
+
+    def _prepare(self, h: Tensor, axis: int | None, blocks: list[Block]) -> Composition:
+        """From ``[n, B, ...]``, or from ``[B, ...]`` that all members share, to ``[n, B, ...]``."""
+        swap = Axes((1, 0, *range(2, h.ndim + (axis is None))), methodcaller("transpose", 0, 1))
+        enter: Any = swap if axis == 0 else lambda x: make_parallel_input(x, self.n)
+        x = enter(h)
+        if type(h) is Tensor and not (h.requires_grad or is_watched()):
+            enter = Strided(x.shape, x.stride())
+        fresh = [] if torch.is_grad_enabled() else [methodcaller("detach")]
+        return Composition(enter, prepare(x, blocks), swap, methodcaller("contiguous"), *fresh)
 
     def _whole(self, weight: Tensor | None) -> Any:
         if weight is None:
@@ -140,11 +147,8 @@ class Fusion:
 
 
 def _identity(value: Any) -> object:
-    kind = type(value)
-    if kind is Tensor:
-        return id(value)
-    if kind in SCALARS:
-        return kind, value
+    if type(value) in _SCALARS:
+        return type(value), value
     return tuple(map(_identity, value)) if isinstance(value, (tuple, list)) else id(value)
 
 
@@ -181,6 +185,7 @@ def _activation(name: str) -> Callable[..., bool]:
     return add
 
 
+_SCALARS = set(SCALARS)
 _USUAL = {"alpha": 1.0, "negative_slope": 0.01, "approximate": "none"}
 _STARTS = (F.linear, fused)
 _FORMS = [

@@ -21,6 +21,7 @@ FREEZERS, IS_LEAF = (_FIELDS.requires_grad.__set__, Tensor.requires_grad_), _FIE
 _OPERATORS = "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift setitem"
 IN_PLACE = {f"__{name}__" for name in _OPERATORS.split()}
 _NO_WRITES = {"requires_grad_", "detach_", "share_memory_"}
+SIZES = ("dim", "ndimension", "size", "numel", "__len__")
 STORES = ("__setitem__", "copy_", "fill_", "zero_", "put_", "index_", "scatter_", "masked_scatter_")
 
 
@@ -28,7 +29,6 @@ class Journal(TorchFunctionMode):
     """While active, saves each tensor that ``is_watched`` before an operator writes into it."""
 
     def __init__(self, is_watched: Callable[[object], bool]) -> None:
-        super().__init__()
         self.is_watched = is_watched
         self.steps: list[Callable[[], object]] = []
         """The functions that undo what has been done, oldest first."""
@@ -49,7 +49,7 @@ class Journal(TorchFunctionMode):
     def note(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Prepare for this call of an operator."""
         written = targets(func, args, kwargs)
-        if self.unread and func.__name__ != "__get__":
+        if self.unread and func.__name__ not in ("__get__", *SIZES):
             self.note_reading([x for x in tensors_in((args, kwargs)) if storage_of(x) not in storages_of(written)])
         for target in written:
             storage = storage_of(target)

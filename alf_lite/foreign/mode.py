@@ -14,7 +14,17 @@ from alf_lite.core.graph import clone
 from alf_lite.core.values import map_tensors, tensors_in
 from alf_lite.foreign import autocast
 from alf_lite.foreign.fusion import FUSABLE, Fusion
-from alf_lite.foreign.journal import FREEZERS, IS_LEAF, LISTENER, Journal, may_write, storage_of, targets, unwrapped
+from alf_lite.foreign.journal import (
+    FREEZERS,
+    IS_LEAF,
+    LISTENER,
+    SIZES,
+    Journal,
+    may_write,
+    storage_of,
+    targets,
+    unwrapped,
+)
 from alf_lite.foreign.operators import RULES, Unbatchable, escape
 from alf_lite.foreign.side_effects import check_not_saving
 from alf_lite.foreign.views import Views
@@ -34,6 +44,8 @@ class AsIfPlain(Journal):
     it is *promoted*: its storage is copied for each member, and that copy is used wherever the tensor comes up again.
     """
 
+    stands_aside = has_mended = keeps_sharing = False
+
     def __init__(self, views: Views, n: int, level: int, fuses: bool) -> None:
         super().__init__(views.is_watched)
         self.views, self.n, self.level = views, n, level
@@ -41,13 +53,12 @@ class AsIfPlain(Journal):
         self.fresh: set[object] = set()
         self.generators: list[object] = []
         self.promoted: dict[object, Tensor] = {}
-        self.stands_aside = self.has_mended = self.keeps_sharing = False
         self.saving_hooks = _torch.saved_tensor_hooks()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handler, kwargs = _handler(func), kwargs or {}
         if handler is _describe and not self.fusion.steps:
-            return func(*args)
+            return func(*args, **kwargs)
         if self.stands_aside:
             return super().__torch_function__(func, types, args, kwargs)
         try:
@@ -76,6 +87,12 @@ class AsIfPlain(Journal):
             self.fresh.add(storage_of(y))
         return y
 
+    def put_off(self, func: Any, *args: Any) -> Tensor | None:
+        """A placeholder for a linear layer's call, without the way through torch's dispatch. None if it needs that."""
+        is_usual = self.fusable and not (self.stands_aside or self.unread or self.promoted or self.frozen)
+        is_seen = is_usual and _torch.top_function_mode() is self and _torch.saved_tensor_hooks() == self.saving_hooks
+        return self.fusion.put_off(func, args, {}, may_flush=False) if is_seen else None
+
     def flush(self) -> None:
         """Run the calls that have been put off, from code that this mode is watching."""
         if self.fusion.steps:
@@ -103,7 +120,7 @@ class AsIfPlain(Journal):
 
     def stacked(self, y: Tensor) -> Tensor:
         """All the members' ``y`` as ``[n, ...]``, each with memory of its own."""
-        whole = _torch.remove_batch_dim(self.current(y), self.level, self.n, 0)
+        whole = _torch.remove_batch_dim(self.current(y) if self.promoted or self.frozen else y, self.level, self.n, 0)
         return clone(whole) if whole.stride(0) == 0 and not self.keeps_sharing else whole
 
     def promote(self, target: Tensor) -> None:
@@ -123,6 +140,7 @@ class AsIfPlain(Journal):
         if id(x) not in (originals := self.views.originals()):
             raise Unbatchable(f"it sets {what}")
         self.has_mended = True
+        self.views.kernels.clear()
         return originals[id(x)]
 
 
@@ -184,7 +202,7 @@ def _compare(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> b
 
 def _describe(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Fields such as ``shape`` need no help."""
-    return func(*args)
+    return func(*args, **kwargs)
 
 
 def _ask_real_tensor(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -283,7 +301,8 @@ def _getters(names: str) -> list[Any]:
 
 
 _HANDLERS: dict[Any, Handler] = {
-    **dict.fromkeys([*_getters("shape dtype device ndim is_cuda is_cpu is_meta is_nested"), Tensor.dim], _describe),
+    **dict.fromkeys(_getters("shape dtype device ndim is_cuda is_cpu is_meta is_nested"), _describe),
+    **dict.fromkeys(_methods(" ".join(SIZES)), _describe),
     **dict.fromkeys(_getters("requires_grad grad_fn is_leaf"), _ask_real_tensor),
     **dict.fromkeys(_methods("__bool__ __int__ __float__ __index__ __complex__ item tolist is_nonzero"), _read),
     **dict.fromkeys(_methods("equal allclose"), _compare),

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from alf_lite._torch import CALL_HOOKS
+from alf_lite._torch import CALL_HOOKS, has_call_hooks
 from alf_lite.core.comparison import BOOKKEEPING
 from alf_lite.core.graph import ABSENT, STRUCTURE, attributes
 from alf_lite.core.guards import guard_of
@@ -46,11 +46,14 @@ class Part:
         ]
         if not self.guard.holds():
             names += changed_entries(self.before, self.view)
-            names += [name for name, hooks in self.hooks.items() if vars(self.view)[name].keys() - hooks.keys()]
+            if has_call_hooks(state := vars(self.view)):
+                names += [name for name, hooks in self.hooks.items() if state[name].keys() - hooks.keys()]
         return names
 
     def read(self, name: str) -> Any:
         """The view's value for a name."""
+        if name in self.view._buffers:
+            return self.view._buffers[name]
         is_lazy = name in self.helpers and name not in self.before
         return entries(self.view).get(name, self.helpers[name][0] if is_lazy else ABSENT)
 

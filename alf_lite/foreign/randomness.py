@@ -2,33 +2,35 @@
 
 import ctypes
 import functools
+import operator
 import random
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-_HEADER = object.__basicsize__
+_HEADER, _raw, _spare_normal = object.__basicsize__, operator.attrgetter("raw"), operator.attrgetter("gauss_next")
 
 
-def states(others: Iterable[object]) -> list[object]:
+def states(*others: object) -> list[object]:
     """The states of the global generators and of ``others``, to compare with later ones."""
-    found = [_memories(g) for g in others if not isinstance(g, torch.Generator)]
-    found += _global_memories(sys.modules.get("numpy.random"))
-    return [(memory.raw, bits and bits.raw, getattr(owner, "gauss_next", None)) for owner, memory, bits in found]
+    memories, generators = _global_memories(sys.modules.get("numpy.random"))
+    if others:
+        own = _memories([other for other in others if not isinstance(other, torch.Generator)])
+        memories, generators = memories + own[0], generators + own[1]
+    return [*map(_raw, memories), *map(_spare_normal, generators)]
 
 
 @functools.cache
-def _global_memories(numpy: Any) -> list[tuple[Any, ...]]:
+def _global_memories(numpy: Any) -> tuple[list[Any], list[Any]]:
     functions: list[Any] = [random.random, *([numpy.random_sample] if numpy else ())]
-    return [_memories(function.__self__) for function in functions]
+    return _memories([function.__self__ for function in functions])
 
 
-def _memories(generator: Any) -> tuple[Any, ...]:
-    # Each keeps its state inside the object. Asking for it would take a third of the time of a small call.
-    bits = getattr(generator, "_bit_generator", None)
-    return generator, _memory(generator), bits and _memory(bits)
+def _memories(generators: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Each keeps its state inside the object. Asking for it would take a third of the time of a small call."""
+    bits = [generator._bit_generator for generator in generators if hasattr(generator, "_bit_generator")]
+    return list(map(_memory, generators + bits)), [g for g in generators if hasattr(g, "gauss_next")]
 
 
 def _memory(value: object) -> Any:

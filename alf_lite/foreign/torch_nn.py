@@ -16,7 +16,7 @@ from alf_lite.core.guards import Guard, guard_of
 from alf_lite.core.plans import Planner, run_planned
 from alf_lite.core.record import WRITES, Writes, member_type, shape_of
 from alf_lite.core.registry import FUSERS, KERNELS, PAIRS, STOCK_TYPES, fuse_activation, fuse_dropout, fuse_norm
-from alf_lite.core.stages import Run, run_stages, stages_of
+from alf_lite.core.stages import Run, run_stages, stages_of, straight_run
 from alf_lite.core.values import check_members, map_tensors
 from alf_lite.errors import InputError, locate
 from alf_lite.foreign.operators import fused
@@ -50,7 +50,7 @@ def sequential(m: Any, input: Any) -> Any:
 def prepare_sequential(m: Any, planner: Planner, x: Any) -> tuple[Any, Run]:
     """``_prepare`` for ``nn.Sequential``."""
     y, stages = planner.stages(m, stages_of(list(m._modules.values())), x, _call_step)
-    return y, lambda _, x: run_stages(stages, x, _call_step)
+    return y, straight_run(stages) or (lambda _, x: run_stages(stages, x, _call_step))
 
 
 def _call_step(position: int, step: nn.Module, x: Any) -> Any:

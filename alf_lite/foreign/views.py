@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import numbers
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ from alf_lite.core.graph import (
     view_state,
     without_axis,
 )
-from alf_lite.core.guards import Guard, Plans, facts_of, guard_of
+from alf_lite.core.guards import Guard, Plans, facts_of, tensors_of
 from alf_lite.core.record import is_ours, member_type, record_of, shape_of
 from alf_lite.core.registry import is_known
 from alf_lite.foreign.journal import storage_of, storages_of
@@ -38,6 +39,7 @@ _MANY_PARTS, _MANY_BYTES = 1000, 1 << 16
 # Stacking more tensors of attributes than this, at every call, would be slower than the loop.
 _MAX_STACKED = 256
 # A stand-in cannot notice `is`.
+_FIXED = (*ATOMS, numbers.Number)  # with NumPy's, which is what sizes from an environment are
 _COMPARED_BY_IDENTITY = (bool, enum.Enum, type, types.FunctionType, types.BuiltinFunctionType)
 
 
@@ -101,12 +103,13 @@ class Views:
         if not all(isinstance(view._buffers.get(name), Tensor) and name in part.before for name in names):
             part.is_stale = True
             names = []
-        for name in names:  # a normaliser does this at every call, so its view is not made again
-            self.tensors = {key: e for key, e in self.tensors.items() if e[2] is not part.before[name]}
-            view._buffers[name] = self._tensor(node._buffers[name])
-        if names:
-            part.source = guard_of([node])
-            part.settle()
+        if names:  # a normaliser does this at every call, so its view is not made again
+            gone = {id(part.before[name]) for name in names}
+            self.tensors = {key: entry for key, entry in self.tensors.items() if id(entry[2]) not in gone}
+            for name in names:
+                view._buffers[name] = part.before[name] = self._tensor(node._buffers[name])
+            part.source.renew(tensors_of([node]))
+            part.guard.renew()
         if not part.is_restless:
             part.is_restless = True
             self._join_guards()
@@ -174,7 +177,7 @@ class Views:
         # Our own layers keep no state in attributes, but these may refer to other nodes.
         names = [name for name in state if name in record.aliases or type(state[name]) is PerMember]
         if not (is_known(node) and is_ours(member_type(node))):
-            names += [name for name in vars(node) if name not in NOT_STATE and not isinstance(state.get(name), ATOMS)]
+            names += [name for name in vars(node) if name not in NOT_STATE and not isinstance(state.get(name), _FIXED)]
         self.loading.append((part, {name: state[name] for name in names if _holds_state(name)}))
         return view
 

@@ -1,6 +1,5 @@
 """Runs foreign code on all members at once, under ``torch.vmap``."""
 
-import contextlib
 import functools
 from typing import Any
 
@@ -20,26 +19,21 @@ from alf_lite.foreign.mutations import Outcome
 from alf_lite.foreign.operators import Refusal, Unbatchable
 from alf_lite.foreign.side_effects import seedings, watching_calls
 from alf_lite.foreign.views import Views
-from alf_lite.kernels.context import is_eager
-
-_NO_CONTEXT = contextlib.nullcontext()
 
 
-def run(call: Call, prepare: Any, fuses: bool) -> Any:
+def run(call: Call, prepare: Any, fuses: bool, eager: bool) -> Any:
     """Call all members on their slices of the arguments, and keep what they write. If that fails, nothing has changed.
 
     ``prepare`` is as for ``Views``. The views are kept for the next call, and a call takes them for itself.
     """
     module = call.roots[0]
     shape = shape_of(module)
-    eager = is_eager()
     plans = plans_of(module) if eager and len(call.roots) == 1 else None
     kind = Views, torch.is_inference_mode_enabled()
     outside, mode = _torch.stack_depths(), None
     try:
         try:
-            # These are the steps of torch.vmap, without the 100 microseconds that it spends on walking nests.
-            level = _torch.enter_vmap(shape[0])
+            level = outside[1] + 1
             views = None if plans is None else plans.pop(kind, None)
             if views is None or not views.refresh():
                 views = Views(call.roots, functools.partial(_mapped, shape[0], level), None, prepare)
@@ -65,28 +59,24 @@ def _abandon(outside: tuple[int, int, object], mode: AsIfPlain | None) -> None:
 
 
 def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
-    module, axis = call.roots[0], call.axis
-
-    def is_shared(x: Tensor) -> bool:
-        """An input that needs a gradient does not count: each member owes it one of its own."""
-        return eager and not x.stride(axis) and not (x.requires_grad and torch.is_grad_enabled())
-
-    def enter(x: Tensor) -> Tensor:
-        return torch.select_copy(x, axis, 0) if is_shared(x) else views.convert(clone(x.movedim(axis, 0)))
-
-    arguments = Arguments(call, views, enter)
-    mode.arguments = {storage_of(copy): None for _, copy, _ in arguments.tensors}
-    # A function of shared input keeps it shared, so that the next layer can do its work once.
-    is_function = member_type(module) is Lambda
-    mode.keeps_sharing = is_function and any(is_shared(x) for x, _, own in arguments.tensors if own)
+    module = call.roots[0]
+    arguments = Arguments(call, views, functools.partial(_enter, mode, call.axis, eager))
     mode.generators = arguments.generators
-    random_states = randomness.states([*arguments.generators, *views.generators.values()])
+    for _, copy, _ in arguments.tensors:
+        mode.arguments[storage_of(copy)] = None
+    if member_type(module) is Lambda:  # it keeps shared input shared, so that the next layer can do its work once
+        mode.keeps_sharing = eager and any(_is_shared(x, call.axis) for x, _, own in arguments.tensors if own)
+    random_states = randomness.states(*arguments.generators, *views.generators.values())
     _torch.forget_parametrised_values()
     seeded = seedings[0]
+    # These are the steps of torch.vmap, without the 100 microseconds that it spends on walking nests.
+    _torch.enter_vmap(mode.n)  # only now, as it slows every operator
     _torch.push_function_mode(mode)
     try:
-        with watching_calls() if views.may_seed else _NO_CONTEXT:
-            result = functions.batching(views, call.invoke, views.roots[0], arguments.inputs)
+        invoke = watching_calls()(call.invoke) if views.may_seed else call.invoke
+        if views.functions:
+            invoke = functools.partial(functions.batching, views, invoke)
+        result = invoke(views.roots[0], arguments.inputs)
     except Exception as error:
         mode.fusion.abandon(error)
         raise
@@ -101,14 +91,31 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
         raise views.failure
     if seedings[0] != seeded:
         raise Unbatchable("it seeds a random generator")
-    if randomness.states([*arguments.generators, *views.generators.values()]) != random_states:
+    if randomness.states(*arguments.generators, *views.generators.values()) != random_states:
         raise Unbatchable("it draws random numbers outside torch")
+    if not arguments.containers and (type(result) is Tensor or _is_row_of_tensors(result)):
+        _torch.leave_vmap()  # stacking anything else, such as a distribution, may compute with vmap's tensors
     outcome = Outcome(mode.n, [views], mode, mode.stacked, mode.current)
     if outcome.write_back() or mode.has_mended:
         record_of(module).runs.compiles_as_loop = True
     result = deliver(outcome, [arguments], [result])
     outcome.finish()
     return result
+
+
+def _enter(mode: AsIfPlain, axis: int, eager: bool, x: Tensor) -> Tensor:
+    if eager and _is_shared(x, axis):
+        return torch.select_copy(x, axis, 0)
+    return _torch.add_batch_dim(clone(x.movedim(axis, 0)), 0, mode.level)
+
+
+def _is_shared(x: Tensor, axis: int) -> bool:
+    """An input that needs a gradient does not count: each member owes it one of its own."""
+    return not x.stride(axis) and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def _is_row_of_tensors(value: object) -> bool:
+    return type(value) is tuple and set(map(type, value)) == {Tensor}
 
 
 def _mapped(n: int, level: int, tensor: Tensor) -> Tensor:

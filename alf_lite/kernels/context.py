@@ -32,8 +32,7 @@ def is_eager() -> bool:
 
 def is_watched() -> bool:
     """Whether something such as ``make_fx`` or a FLOP counter must see every operator, outside ``torch.compile``."""
-    depth = _torch.len_torch_dispatch_stack
-    return not torch.compiler.is_compiling() and (depth is None or depth() > 0)
+    return not torch.compiler.is_compiling() and _torch.dispatch_mode_count() > 0
 
 
 def is_ordinary(*tensors: Tensor) -> bool:

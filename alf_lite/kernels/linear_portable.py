@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import Parameter
 
 from alf_lite import _torch
 from alf_lite.kernels.activations import activate
+from alf_lite.kernels.composition import Axes, Composition, Strided
 from alf_lite.kernels.context import is_eager, is_recording, is_watched, with_contiguous_grad
 from alf_lite.kernels.norms import scale_and_shift
 
@@ -43,12 +45,10 @@ def portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
         run = partial(_by_row, blocks, affine=partial(_through_float32, emulated))
     elif not _suits_columns(blocks):
         run = partial(_by_row, blocks)
+    elif x.ndim == 3 and _has_free_views(x, blocks):
+        return _composed(x, blocks)
     else:
-        keep = not torch.is_grad_enabled() and is_eager() and not is_watched()
-        steps: list[_Step] = [
-            (b[0], b[1], b[5], b[6], [((), b[1])] if keep and type(b[1]) is Parameter else None) for b in blocks
-        ]
-        run = partial(_by_column, steps)
+        run = partial(_by_column, [(b[0], b[1], b[5], b[6], None) for b in blocks])
     return run if x.ndim == 3 else partial(flattened, run)
 
 
@@ -77,6 +77,21 @@ def gathered(blocks: Sequence[Block], index: Tensor, take: Binary = take_members
 def _suits_columns(blocks: Sequence[Block]) -> bool:
     """A norm needs the features innermost, and so does much of what follows a lone layer."""
     return len(blocks) > 1 and not is_recording() and all(block[4] is None for block in blocks)
+
+
+def _has_free_views(x: Tensor, blocks: Sequence[Block]) -> bool:
+    """Whether nothing sees how views are taken, so that they may be kept between calls or taken by their strides."""
+    if not is_eager() or is_watched() or type(x) is not Tensor:
+        return False
+    return all(t is None or type(t) is Parameter for block in blocks for t in block[:2])
+
+
+def _composed(x: Tensor, blocks: Sequence[Block]) -> Composition:
+    """``_by_column`` in parts, so that a plan can join its first and last views with their neighbours."""
+    learns, (rows, n, _), width = torch.is_grad_enabled(), x.shape, blocks[-1][0].shape[1]
+    steps: list[_Step] = [(b[0], b[1], b[5], b[6], None if learns or b[1] is None else [((), b[1])]) for b in blocks]
+    to_rows = methodcaller("permute", 2, 0, 1) if learns else Strided((rows, n, width), (1, width * rows, rows))
+    return Composition(Axes((1, 2, 0), methodcaller("permute", 1, 2, 0)), partial(_columns, steps), to_rows)
 
 
 def _emulated_dtype(x: Tensor, blocks: Sequence[Block]) -> torch.dtype | None:
@@ -114,7 +129,11 @@ def flattened_plain(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def _by_column(steps: Sequence[_Step], x: Tensor) -> Tensor:
     """With the features outermost a weight needs no view, and its gradient comes out in its own layout."""
-    h, slopes = x.permute(1, 2, 0), x.requires_grad
+    return _columns(steps, x.permute(1, 2, 0)).permute(2, 0, 1)
+
+
+def _columns(steps: Sequence[_Step], h: Tensor) -> Tensor:
+    slopes = h.requires_grad
     for weight, bias, activation, dropout, kept in steps:
         if slopes:  # a gradient of the input's gradient would give the weight's transposed
             weight = with_contiguous_grad(weight)
@@ -131,7 +150,7 @@ def _by_column(steps: Sequence[_Step], x: Tensor) -> Tensor:
             h = F.dropout(h, dropout)
         if activation is not None:
             h = h.relu_() if activation == "relu" else activate(activation, h)
-    return h.permute(2, 0, 1)
+    return h
 
 
 def _by_row(blocks: Sequence[Block], x: Tensor, affine: Callable[..., Tensor] = _affine) -> Tensor:

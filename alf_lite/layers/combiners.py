@@ -13,6 +13,7 @@ from alf_lite.core.layer import Layer
 from alf_lite.core.plans import Planner
 from alf_lite.core.stages import Run
 from alf_lite.errors import InputError, check_bool
+from alf_lite.kernels.composition import Composition
 from alf_lite.kernels.context import once
 from alf_lite.layers.activation import Activation, activate, as_activation
 from alf_lite.nest import Nest
@@ -80,8 +81,7 @@ class NestConcat(_Combiner):
         y = self._compute(x)
         if self.nest_mask is not None or type(x) not in (tuple, list) or any(map(nest.is_nested, x)) or 0 in y.stride():
             return y, NestConcat._compute
-        axis = self.axis(self.dim, y)
-        return y, lambda _, x: torch.cat(x, axis)
+        return y, Composition(functools.partial(torch.cat, dim=self.axis(self.dim, y))).run
 
 
 class AddN(_Combiner):

@@ -6,7 +6,7 @@ from torch import nn
 
 from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.plans import Planner
-from alf_lite.core.stages import Run, run_stages
+from alf_lite.core.stages import Run, run_stages, straight_run
 from alf_lite.layers.wiring import Branches, Step, Steps
 from alf_lite.nest import Nest
 
@@ -44,7 +44,8 @@ class Sequential(Steps):
 
     def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
         y, stages = planner.stages(self, self._stages(), x, _call_step, self._output)
-        return y, lambda module, x: run_stages(stages, x, _call_step, module._output)
+        output = self._output
+        return y, straight_run(stages, output) or (lambda _, x: run_stages(stages, x, _call_step, output))
 
 
 class Branch(Branches):

@@ -1,6 +1,7 @@
 """Layers without weights. Their ``dim`` arguments count neither the batch nor the members."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import SupportsIndex
 
@@ -16,6 +17,7 @@ from alf_lite.core.registry import FUSERS
 from alf_lite.core.stages import Run
 from alf_lite.core.values import MAX_MEMBERS, map_tensors
 from alf_lite.errors import InputError, check_float, check_int
+from alf_lite.kernels.composition import Axes, Composition
 from alf_lite.kernels.context import once
 from alf_lite.nest import Nest
 from alf_lite.specs import as_dtype
@@ -168,7 +170,7 @@ class Reshape(Layer):
     def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
         y = self._compute(x)
         if x.shape == (*y.shape, 1):  # as at the end of every critic
-            return y, lambda _, x: x.squeeze(-1)
+            return y, Composition(Axes(range(y.ndim), operator.methodcaller("squeeze", -1))).run
         return y, Reshape._compute
 
     def _settings(self) -> str:

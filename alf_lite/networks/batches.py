@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from alf_lite import nest
 from alf_lite.core.values import join, map_tensors, tensors_in
+from alf_lite.kernels.composition import Composition, Strided
 from alf_lite.nest import Nest
 from alf_lite.specs import BoundedTensorSpec, TensorSpec
 
@@ -58,11 +59,11 @@ def sharing(given: Nest, valid: Nest) -> Callable[[Nest], Nest]:
 
     def expansion(leaf: Tensor, wide: Tensor) -> Callable[[Tensor], Tensor]:
         if leaf is wide:
-            return lambda leaf: leaf
+            return Composition()
         size, stride = wide.shape, wide.stride()
         if leaf.requires_grad:  # the backward pass of as_strided is slow
             return lambda leaf: leaf.unsqueeze(1).expand(size)
-        return lambda leaf: leaf.as_strided(size, stride)
+        return Strided(size, stride)
 
     if not nest.is_nested(given) or given is valid:
         return expansion(given, valid)

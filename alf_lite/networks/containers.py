@@ -12,7 +12,7 @@ from alf_lite.core.graph import blank_member
 from alf_lite.core.layer import input_spec
 from alf_lite.core.plans import Planner
 from alf_lite.core.registry import can_skip
-from alf_lite.core.stages import Run, Stage, run_stages, straight_run
+from alf_lite.core.stages import Run, Stage, function_of, preceded, run_stages, straight_run
 from alf_lite.core.values import make_parallel_input
 from alf_lite.kernels.linear import Block, chain
 from alf_lite.layers.wiring import Branches, Steps
@@ -85,12 +85,12 @@ class Pipeline(Container, Steps):
         plain = blank_member(first.target)
         joined, join = planner.prepare(plain, given)
         wide = make_parallel_input(joined, self.ensemble_shape[0])
-        (y, run), widen = self._prepare_stages(planner, rest, wide), sharing(joined, wide)
-        return y, lambda net, given: run(net, widen(join(plain, given)))
+        y, run = self._prepare_stages(planner, rest, wide)
+        return y, preceded(run, function_of(join, plain), sharing(joined, wide))
 
     def _prepare_stages(self, planner: Planner, stages: list[Stage], x: Nest) -> tuple[Nest, Run]:
         y, stages = planner.stages(self, stages, x, self._call_stateless, self._output)
-        run = None if self._output else straight_run(stages)
+        run = straight_run(stages, self._output)
         return y, run or (lambda net, x: run_stages(stages, x, net._call_stateless, net._output))
 
     def _call_stateless(self, position: int, step: nn.Module, x: Nest) -> Nest:

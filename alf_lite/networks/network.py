@@ -16,7 +16,7 @@ from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.plans import Planner, run_planned
 from alf_lite.core.record import WRAPPERS, is_hooked, member_type, needs_wrapper
 from alf_lite.core.stacking import fresh_copy
-from alf_lite.core.stages import Run
+from alf_lite.core.stages import Run, preceded
 from alf_lite.core.values import check_members, map_tensors, tensors_in
 from alf_lite.errors import InputError, check_int, locate
 from alf_lite.foreign import wrapper
@@ -103,7 +103,7 @@ class Network(Layer):
         except Exception as error:
             locate(error, self)
             raise
-        if _torch.is_fully_sharded(self):
+        if type(result[0]) is not Tensor and _torch.is_fully_sharded(self):
             # FSDP2 does not look inside a distribution, and would silently never reduce its gradients.
             hidden = tensors_in([leaf for leaf in nest.flatten(result[0]) if isinstance(leaf, Distribution)])
             _torch.reduce_gradients_from(self, hidden)
@@ -140,7 +140,7 @@ class Network(Layer):
     ) -> tuple[Nest, Run]:
         """As ``_prepare`` without a state, for an input ``given`` that ``share`` turns into ``x``."""
         y, run = self._prepare_checked(planner, x)
-        return y, lambda net, given: run(net, share(given))
+        return y, preceded(run, share)
 
     def _prepare_checked(self, planner: Planner, x: Nest) -> tuple[Nest, Run]:
         return self._step(x, ())[0], lambda net, x: net._step(x, ())[0]

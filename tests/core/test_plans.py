@@ -10,6 +10,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from alf_lite import call_members, layers, make_parallel, member, networks, polyak_update, register_kernel, route
 from alf_lite.core import axes
@@ -146,6 +148,50 @@ def test_a_call_of_the_same_kind_is_not_planned_again(model, monkeypatch):
     monkeypatch.setattr(Planner, "__init__", lambda *args: plans.append(args))
     assert_equal((outputs(ensemble, [x]), values(call_members(ensemble, [1], x[:, :1]))), wanted)
     assert not plans
+
+
+def dual(call, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(call(forward_ad.make_dual(x, torch.ones_like(x))))
+
+
+def hooked(call, x):
+    with nn.modules.module.register_module_forward_hook(doubling):
+        return call(x)
+
+
+WAYS = {
+    "forward mode": dual,
+    "global hook": hooked,
+    "vmap": lambda call, x: torch.vmap(lambda scale: call(x) * scale)(torch.ones(2)),
+    "make_fx": lambda call, x: make_fx(lambda x: call(x))(x)(x + 1),
+    "trace": lambda call, x: torch.jit.trace(call, x)(x[:1] + 1),
+    "autocast": lambda call, x: torch.autocast("cpu", torch.bfloat16)(call)(x),
+    "inference mode": lambda call, x: torch.inference_mode()(call)(x),
+    "another offset": lambda call, x: call(torch.cat([x, x + 1])[2:]),
+    "negative bit": lambda call, x: call(torch._neg_view(x)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@torch.no_grad()
+def test_the_latest_plan_is_not_taken_for_a_call_in_another_way(way, dtype):
+    ensemble = (
+        networks.ValueNetwork(OBSERVATION, fc_layer_params=(5, 4)).make_parallel(3).to(dtype).requires_grad_(False)
+    )
+    fresh, x = copy.deepcopy(ensemble), torch.randn(2, 4, dtype=dtype)
+    ensemble(x), ensemble(x)
+    assert_close(*[WAYS[way](lambda x, net=net: net(x)[0], x) for net in (ensemble, fresh)])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_after_an_ordinary_one_is_an_error():
+    ensemble, x = make_parallel(MODELS["network"], 3), torch.ones(2, 4)
+    ensemble(x), ensemble(x)
+    with pytest.raises(RuntimeError, match="NestedTensor"):
+        ensemble(torch.nested.nested_tensor(list(x)))
 
 
 def test_a_hand_written_module_keeps_its_views_and_runs_its_python():
