@@ -59,9 +59,9 @@ class Outcome:
         each = self.each(*values)
         return PerMember(each) if differ or type(first) is PerMember else each[0]
 
-    def write_back(self, nodes: Sequence[nn.Module] | None = None) -> bool:
-        """Store in these nodes, or in all, what the members changed. Returns whether there was anything."""
-        written, found, first = self.journal.written, False, self.views[0]
+    def write_back(self, nodes: Sequence[nn.Module] | None = None) -> None:
+        """Store in these nodes, or in all, what the members changed."""
+        written, first = self.journal.written, self.views[0]
         if nodes is None and self.is_batched:
             groups = [[part] for part in first.changed_parts()]
         else:
@@ -74,8 +74,6 @@ class Outcome:
                 self._store(parts, name)
             if names and self.is_batched:
                 self.adoptions.append((parts[0], names))
-            found = found or bool(names)
-        return found
 
     def finish(self) -> None:
         """Make the views ready for further use. Until now they had to stay as the members left them."""

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ from alf_lite.specs import TensorSpec
 
 _NO_TENSOR: Any = None
 _CONTAINERS = (list, dict, set, deque)
+_NO_HELPERS = (*SCALARS, Tensor, TensorSpec, Distribution, tuple, *_CONTAINERS, np.ndarray, np.generic)
 
 
 def run(call: Call) -> Any:
@@ -62,9 +64,12 @@ def _vmapped(module: nn.Module, call: Call) -> Any:
         given = {x: vmap._add_batch_dim(copy, 0, level) if x.ndim else copy for x, copy in own.items()}
         views = rebuild(module, lambda t: vmap._add_batch_dim(t, 0, level), without_axis(None, [module]))
         result, rebound = _invoke(call, views, given, vmap._add_batch_dim(token, 0, level))
-        if rebound or not all(isinstance(leaf, (Tensor, *SCALARS)) for leaf in leaves_in(result)):
-            raise Unbatchable("it rebinds a buffer or returns an object")
-        result = map_tensors(lambda y: vmap._remove_batch_dim(y, level, shape[0], 0).contiguous(), result)
+        if not all(isinstance(leaf, (Tensor, *SCALARS)) for leaf in leaves_in(result)):
+            raise Unbatchable("it returns an object")
+        found = result, [views[node]._buffers[name] for node, name in rebound]
+        result, buffers = map_tensors(lambda y: vmap._remove_batch_dim(y, level, shape[0], 0).contiguous(), found)
+    for (node, name), buffer in zip(rebound, buffers, strict=True):
+        node._buffers[name] = buffer
     return map_tensors(lambda y: y.transpose(0, 1) if y.ndim > len(shape) else y, result)
 
 
@@ -84,6 +89,9 @@ def _looped(module: nn.Module, call: Call) -> Any:
 def _invoke(call: Call, views: dict[nn.Module, Any], given: dict[Tensor, Tensor], token: Tensor | None) -> Any:
     """A member's result, and the node and name of each buffer that it rebinds. Any other change is refused."""
     member = views[call.roots[0]]
+    for view in views.values():
+        if view._buffers and type(view).register_buffer is nn.Module.register_buffer:
+            view.__dict__["register_buffer"] = _RegisterBuffer(view)
     inputs = map_tensors(lambda x: given[x], call.inputs)
     if not shape_of(member):
         inputs = map_shared(lambda value: map_tensors(clone, value), inputs)
@@ -104,6 +112,21 @@ def _invoke(call: Call, views: dict[nn.Module, Any], given: dict[Tensor, Tensor]
     if is_changed:
         _torch.break_graph("an ensemble's members change an attribute or an argument")
     return result, rebound
+
+
+class _RegisterBuffer:
+    """A view's own method. Assigning a buffer inspects that, which the compiler cannot do for a module that it made."""
+
+    __func__ = staticmethod(nn.Module.register_buffer)
+
+    def __init__(self, view: nn.Module) -> None:
+        self.view = view
+
+    def __call__(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        if name in self.view._buffers and isinstance(tensor, Tensor) and persistent == _torch.is_saved(self.view, name):
+            self.view._buffers[name] = tensor
+        else:
+            _torch.break_graph("an ensemble's members add or remove a buffer")
 
 
 def _state(node: nn.Module, view: nn.Module) -> dict[str, list[Any]]:
@@ -128,10 +151,7 @@ def _fields(values: list[Any]) -> list[Any]:
 
 
 def _is_helper(value: Any) -> bool:
-    is_ordinary = isinstance(value, (*SCALARS, Tensor, TensorSpec, Distribution, tuple, *_CONTAINERS)) or callable(
-        value
-    )
-    return not is_ordinary and hasattr(value, "__dict__")
+    return not (isinstance(value, _NO_HELPERS) or callable(value)) and hasattr(value, "__dict__")
 
 
 def _is_traceable(leaf: Any) -> bool:

@@ -96,7 +96,8 @@ def _attempt(call: Call, views: Views, mode: AsIfPlain, eager: bool) -> Any:
     if not arguments.containers and (type(result) is Tensor or _is_row_of_tensors(result)):
         _torch.leave_vmap()  # stacking anything else, such as a distribution, may compute with vmap's tensors
     outcome = Outcome(mode.n, [views], mode, mode.stacked, mode.current)
-    if outcome.write_back() or mode.has_mended:
+    outcome.write_back()
+    if mode.has_mended or any(name not in part.view._buffers for part, names in outcome.adoptions for name in names):
         record_of(module).runs.compiles_as_loop = True
     result = deliver(outcome, [arguments], [result])
     outcome.finish()

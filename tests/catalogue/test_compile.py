@@ -3,6 +3,7 @@
 import copy
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -113,16 +114,32 @@ class Rebinding(Actor):
     def __init__(self):
         super().__init__()
         self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("last", torch.zeros(2))
+        self.size = np.int64(2)  # as an environment gives it
 
     def forward(self, x):
-        self.mean = self.mean + x.detach().mean(0)
+        self.mean, self.last = self.mean + x.detach().mean(0), torch.ones(2)
         return self.body(x) + self.mean
 
 
-# torch 2.11 cannot trace the copying of a distribution.
-@pytest.mark.parametrize("kind, fullgraph", [(Actor, torch.__version__ >= "2.13"), (Rebinding, False)])
-def test_what_vmap_cannot_run_compiles_without_an_eager_call_first(kind, fullgraph):
-    ensemble, args = make_parallel(kind(), 2), [torch.randn(5, 2, 4)]
+@pytest.mark.parametrize("is_called_first", [False, True])
+def test_a_normaliser_compiles_for_all_members_at_once(is_called_first):
+    def backend(graph, inputs):
+        means.add(sum(node.target == "mean" for node in graph.graph.nodes))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    ensemble, args, means = make_parallel(Rebinding, 3), [torch.randn(5, 3, 4)], set()
+    if is_called_first:
+        ensemble(*args)
+    twin, compiled = copy.deepcopy(ensemble), torch.compile(ensemble, fullgraph=True, backend=backend)
+    for call in (compiled, ensemble, compiled):
+        assert_close((call(*args), ensemble.state_dict()), (twin(*args), twin.state_dict()))
+    assert means == {1}
+
+
+def test_what_vmap_cannot_run_compiles_without_an_eager_call_first():
+    ensemble, args = make_parallel(Actor(), 2), [torch.randn(5, 2, 4)]
+    fullgraph = torch.__version__ >= "2.13"  # torch 2.11 cannot trace the copying of a distribution
     twin, compiled = copy.deepcopy(ensemble), torch.compile(ensemble, fullgraph=fullgraph, backend="aot_eager")
     for _ in range(2):
         assert_close(observe(ensemble, args, compiled), observe(twin, args))
