@@ -54,7 +54,7 @@ def prepare_members(
     their device. The compiled ones read the weights where they are.
     """
     _check(x, blocks, x.shape[1:2])
-    fused, gathering = compiled("members", x, blocks), portable_members(blocks, take)
+    fused, gathering = compiled("members", x, blocks), portable_members(x, blocks, take)
     run: Binary = fused or (lambda x, index: gathering(x, place(index)))
     return run if x.ndim == 3 else lambda x, index: flattened(lambda h: run(h, index), x)
 

@@ -70,7 +70,7 @@ def _run_fused(
     index: Tensor | None = None,
 ) -> Tensor:
     if (type(x) is not Tensor or is_watched()) and not is_ordinary(x):  # either may be new since prepare
-        return portable(x, blocks)(x) if index is None else portable_members(blocks, _take)(x, index)
+        return portable(x, blocks)(x) if index is None else portable_members(x, blocks, _take)(x, index)
     if not weights[0].requires_grad and routine.is_taped([x, *weights]):
         x = x.clone()  # torch keeps no input for a frozen layer, so its caller may go on to write into it
     seed = torch.randint(1 << 62, (), device=x.device) if random else None

@@ -42,7 +42,7 @@ def portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     if blocks[0][0].ndim == 2:
         return partial(_plain, blocks)
     if emulated := _emulated_dtype(x, blocks):
-        run = partial(_by_row, blocks, affine=partial(_through_float32, emulated))
+        run = partial(_by_row, blocks, product=partial(_through_float32, emulated))
     elif not _suits_columns(blocks):
         run = partial(_by_row, blocks)
     elif x.ndim == 3 and _has_free_views(x, blocks):
@@ -52,18 +52,13 @@ def portable(x: Tensor, blocks: Sequence[Block]) -> Callable[[Tensor], Tensor]:
     return run if x.ndim == 3 else partial(flattened, run)
 
 
-def portable_members(blocks: Sequence[Block], take: Binary) -> Binary:
-    """The chain as a function of ``[rows, m, d]`` and the indices of its members."""
-    by_column = _suits_columns(blocks)
-
-    def run(x: Tensor, index: Tensor) -> Tensor:
-        if not by_column or _emulated_dtype(x, blocks):
-            return portable(x, gathered(blocks, index, take))(x)
-        return _by_column(
-            [(take(b[0], index), b[1] if b[1] is None else take(b[1], index), b[5], b[6], None) for b in blocks], x
-        )
-
-    return run
+def portable_members(x: Tensor, blocks: Sequence[Block], take: Binary) -> Binary:
+    """The chain as a function of ``[rows, m, d]`` in the dtype of ``x``, and of the indices of its members."""
+    if not _suits_columns(blocks) or _emulated_dtype(x, blocks):
+        return lambda x, index: portable(x, gathered(blocks, index, take))(x)
+    return lambda x, index: _by_column(
+        [(take(b[0], index), b[1] if b[1] is None else take(b[1], index), b[5], b[6], None) for b in blocks], x
+    )
 
 
 def take_members(tensor: Tensor, index: Tensor) -> Tensor:
@@ -109,11 +104,17 @@ def _through_float32(dtype: torch.dtype, h: Tensor, weight: Tensor, bias: Tensor
     """The same sums of the same rounded factors, many times as fast as torch emulates them."""
     with torch.autocast("cpu", enabled=False):
         h, weight = h.to(dtype).float(), weight.to(dtype).float()
-        return _affine(h, weight, None if bias is None else bias.to(dtype).float()).to(dtype)
+        return affine(h, weight, None if bias is None else bias.to(dtype).float()).to(dtype)
 
 
-def _affine(h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.bmm(h, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), h, weight)
+def operands(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """A stacked weight and bias in the form that ``affine`` takes."""
+    return with_contiguous_grad(weight).mT, None if bias is None else bias.unsqueeze(1)
+
+
+def affine(h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer on ``[n, rows, d]``."""
+    return torch.bmm(h, weight) if bias is None else torch.baddbmm(bias, h, weight)
 
 
 def flattened(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -153,10 +154,10 @@ def _columns(steps: Sequence[_Step], h: Tensor) -> Tensor:
     return h
 
 
-def _by_row(blocks: Sequence[Block], x: Tensor, affine: Callable[..., Tensor] = _affine) -> Tensor:
+def _by_row(blocks: Sequence[Block], x: Tensor, product: Callable[..., Tensor] = affine) -> Tensor:
     h = x.transpose(0, 1)
     for block in blocks:
-        h = finish(affine(h, with_contiguous_grad(block[0]).mT, block[1]), block)
+        h = finish(product(h, *operands(block[0], block[1])), block)
     return h.transpose(0, 1)
 
 

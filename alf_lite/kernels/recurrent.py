@@ -15,11 +15,12 @@ from torch import Tensor
 from alf_lite import _torch
 from alf_lite.errors import InputError
 from alf_lite.kernels import routine
-from alf_lite.kernels.context import is_eager, is_tunable, with_contiguous_grad
+from alf_lite.kernels.context import is_eager, is_tunable
 from alf_lite.kernels.cpu import recurrent as compiled
 from alf_lite.kernels.cpu.loading import ready
 from alf_lite.kernels.cuda import launch as gpu
 from alf_lite.kernels.cuda import recurrent as on_gpu
+from alf_lite.kernels.linear_portable import affine, operands
 from alf_lite.kernels.shapes import check_weight
 
 # The compiled form first rearranges the weights, which pays from this many rows, counted over all the steps.
@@ -169,10 +170,10 @@ def _steps(
     w_ih, w_hh, b_ih, b_hh = weights
     if kind == "lstm" and x.shape[0] > 1 and b_ih is not None and b_hh is not None:
         b_ih, b_hh = b_ih + b_hh, None
-    projected = _affine(x.permute(2, 0, 1, 3).flatten(1, 2), *_operands(w_ih, b_ih))
+    projected = affine(x.permute(2, 0, 1, 3).flatten(1, 2), *operands(w_ih, b_ih))
     projected = projected.unflatten(1, x.shape[:2]).transpose(0, 1)
     state = [part.transpose(0, 1) for part in state]
-    (w_hh, b_hh), fused = _operands(w_hh, b_hh), _fused_cell(kind, projected)
+    (w_hh, b_hh), fused = operands(w_hh, b_hh), _fused_cell(kind, projected)
     if projected.dtype != w_ih.dtype:  # autocast, which would cast a view of the weights again at each step
         w_hh, b_hh = w_hh.to(projected.dtype), None if b_hh is None else b_hh.to(projected.dtype)
         if fused or not x.is_cpu:  # torch's cells keep a float32 state on the CPU alone
@@ -185,17 +186,9 @@ def _steps(
     for t, now in enumerate(projected.unbind(0)):
         if reset is not None:
             state = [torch.where(masks[t], zero, part) for part in state]
-        state = advance(now, _affine(state[0], w_hh, b_hh), state)
+        state = advance(now, affine(state[0], w_hh, b_hh), state)
         outputs.append(state[0])
     return outputs, [part.transpose(0, 1) for part in state]
-
-
-def _operands(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return with_contiguous_grad(weight).mT, None if bias is None else bias.unsqueeze(1)
-
-
-def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.bmm(x, weight) if bias is None else torch.baddbmm(bias, x, weight)
 
 
 def _lstm(projected: Tensor, recurrent: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
