@@ -59,7 +59,10 @@ def escape(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
 
 def fused(x: Tensor, blocks: list[Block]) -> Tensor:
     """``chain`` for the views of a member, as a torch function that has a rule."""
-    return handle_torch_function(fused, (x,), x, blocks) if has_torch_function((x,)) else chain(x, blocks)
+    if not has_torch_function((x,)):
+        return chain(x, blocks)
+    y = mode.put_off(fused, x, blocks) if hasattr(mode := _torch.top_function_mode(), "fusion") else None
+    return handle_torch_function(fused, (x,), x, blocks) if y is None else y
 
 
 def as_if_new(y: Tensor) -> Tensor:

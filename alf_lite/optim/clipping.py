@@ -9,8 +9,8 @@ from alf_lite import _torch
 from alf_lite.core.record import check_stacked, describe, shape_of
 from alf_lite.optim.settings import Setting, check_number, check_setting, count_members, upload
 
-# On the CPU, copying more elements than this into one tensor costs more than the operators that it saves.
-_WORTH_JOINING = 65536
+# On the CPU, copying a larger gradient than this beside the others costs more than taking its own norm.
+_WORTH_JOINING = 8192
 _mul_ = _torch.on_lists("mul_")
 
 
@@ -48,15 +48,18 @@ def clip_grad_norm_(
     grads = [p.grad for p in params if p.grad is not None and p.numel()]
     if not grads:
         return params[0].new_zeros(n)
-    device, rows = grads[0].device, [grad.reshape(n, -1) for grad in grads]
-    large = device.type == "cpu" and sum(row.numel() for row in rows) > _WORTH_JOINING
-    if large or any(row.device != device for row in rows):
+    kinds = [(grad.device, grad.ndim) for grad in grads]
+    device, rows = kinds[0][0], [grad if grad.ndim == 2 else grad.reshape(n, -1) for grad in grads]
+    if any(place != device for place, _ in kinds):
         rows = [torch.linalg.vector_norm(row, norm_type, 1, keepdim=True).to(device) for row in rows]
+    elif device.type == "cpu":
+        rows = [torch.linalg.vector_norm(r, norm_type, 1, True) if r.numel() > _WORTH_JOINING else r for r in rows]
     norms = torch.linalg.vector_norm(torch.cat(rows, 1), norm_type, 1)
     if isinstance(limit, Tensor):
         limit = upload(limit, device, norms.dtype)
     scale = (limit / (norms + 1e-6)).clamp_(max=1.0)
-    _mul_(grads, [scale.to(grad.device).view(n, *[1] * (grad.ndim - 1)) for grad in grads])
+    scales = {(place, axes): scale.to(place).view(n, *[1] * (axes - 1)) for place, axes in dict.fromkeys(kinds)}
+    _mul_(grads, [scales[kind] for kind in kinds])
     return norms
 
 
@@ -68,10 +71,11 @@ def _collect(given: object) -> list[Tensor]:
         if isinstance(item, Tensor):
             found.append(item)
         elif isinstance(item, nn.Module) and shape_of(item):
-            n, named = shape_of(item)[0], list(item.named_parameters())
-            for path, parameter in named:
-                check_stacked(path, parameter, n)
-            found += [parameter for _, parameter in named] or [torch.empty(n, 0)]
+            n, own = shape_of(item)[0], [p for m in item.modules() for p in m._parameters.values() if p is not None]
+            if not all(p.ndim and p.shape[0] == n for p in own):
+                for path, parameter in item.named_parameters():
+                    check_stacked(path, parameter, n)
+            found += own or [torch.empty(n, 0)]
         elif isinstance(item, nn.Module) and not list(item.parameters(recurse=False)):
             found += [p for child in item.children() if list(child.parameters()) for p in _collect(child)]
         else:

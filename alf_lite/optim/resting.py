@@ -38,7 +38,6 @@ def left_out(grad: Tensor) -> Tensor:
     return real.reshape(*grad.shape[:1], -1).view(bits).amax(-1) == torch.iinfo(bits).min
 
 
-@torch.no_grad()
 def clear_gradient(parameter: Tensor, set_to_none: bool) -> None:
     """``zero_grad`` for one parameter. As in torch, a member with no gradient does not get one of zeros."""
     grad = parameter.grad
