@@ -151,8 +151,8 @@ def _to_compare(a: Any, b: Any, twins: Twins) -> list[tuple[Any, Any]] | None:
     elif isinstance(a, (*_ATOMS, set, frozenset)) or is_generator(a):
         equal = is_generator(a) or a == b
     elif isinstance(a, Mapping):
-        keys = {twins.get(key, key): key for key in a}  # an optimiser's state is keyed by parameter
-        return [(a[own], b[key]) for key, own in keys.items()] if keys.keys() == b.keys() else None
+        keys = {twins.get(key, key): key for key, _ in a.items()}  # an optimiser's state is keyed by parameter
+        return [(a[own], b[key]) for key, own in keys.items()] if keys.keys() == set(b.keys()) else None
     else:
         left, right = _state(a), _state(b)
         return list(zip(left, right, strict=True)) if len(left) == len(right) else None

@@ -14,7 +14,7 @@ from alf_lite import _torch
 from alf_lite._torch import has_global_hooks
 from alf_lite.core.guards import Guard, guard_of, plans_of
 from alf_lite.core.record import shape_of
-from alf_lite.core.registry import REGISTERED, can_skip, fuse, is_known
+from alf_lite.core.registry import REGISTERED, can_skip, fuse, is_known, stock_forwards
 from alf_lite.core.stages import Fused, Run, Stage, run_fused, run_stages
 from alf_lite.core.values import SCALARS
 from alf_lite.errors import InputError, locate
@@ -114,7 +114,8 @@ def run_planned(module: nn.Module, x: Nest, make: Callable[..., tuple[Nest, Run]
     elif len(shape_of(module)) > 1:
         return NotImplemented
     else:
-        guard = guard_of(list(dict.fromkeys(_planned_nodes(module))), others=[REGISTERED, *_torch.GLOBAL_HOOKS])
+        nodes = list(dict.fromkeys(_planned_nodes(module)))
+        guard = guard_of(nodes, others=[REGISTERED, *_torch.GLOBAL_HOOKS, *stock_forwards(nodes)])
         fits = _quick_test(x, list(dict.fromkeys(guard.tensors)))
         y, run = make(module, Planner(), x, *settings)
         plans.add(key, plan := Plan(guard, run, fits))

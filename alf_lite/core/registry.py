@@ -1,6 +1,7 @@
 """Which kernel runs which type of module, and which types fuse with their neighbours."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +16,8 @@ from alf_lite.kernels.linear import Block
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 KERNELS: dict[type, Callable[..., Any]] = {}
-STOCK_TYPES: set[type] = set()
-"""The types of ``torch.nn`` that have a kernel of ours."""
+STOCK_TYPES: dict[type, Any] = {}
+"""The types of ``torch.nn`` that have a kernel of ours, each with the ``forward`` of torch's that it stands for."""
 FUSERS: dict[type, Callable[[Any, list[Block]], bool]] = {}
 """For each type that can, a function that adds a module to a chain of linear layers and says whether it did."""
 PAIRS: dict[tuple[type, type], Callable[[Any, Any], Any]] = {}
@@ -59,7 +60,27 @@ def is_known(node: nn.Module) -> bool:
     record = record_of(node)
     kind = record.member_type or type(node)
     is_function = node.__dict__.get("_elementwise", "") is None
-    return not record.hooks and not is_function and (kind in HOLDERS or is_ours(KERNELS.get(kind, kind)))
+    is_listed = kind in HOLDERS or is_ours(KERNELS.get(kind, kind))
+    return is_listed and not (record.hooks or is_function or is_patched(kind))
+
+
+def is_patched(kind: Any) -> bool:
+    """Whether the program has replaced the ``forward`` of a stock type, so that our kernel would not follow it."""
+    return kind in STOCK_TYPES and kind.forward is not STOCK_TYPES[kind]
+
+
+def stock_forwards(nodes: Iterable[nn.Module]) -> list[Any]:
+    """What a ``Guard`` must hold to notice that a stock type among these nodes gets patched."""
+    kinds = list(STOCK_TYPES.keys() & map(member_type, nodes))
+    return [_Forwards(kinds)] if kinds else []
+
+
+class _Forwards:
+    def __init__(self, kinds: list[type]) -> None:
+        self.kinds = kinds
+
+    def __iter__(self) -> Iterator[object]:
+        return map(operator.attrgetter("forward"), self.kinds)
 
 
 def can_skip(node: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from alf_lite import _torch
 from alf_lite.core.graph import differs_by_member
 from alf_lite.core.record import Way, Writes, calling, is_hooked, is_ours, member_type, record_of, shape_of
-from alf_lite.core.registry import KERNELS, is_known
+from alf_lite.core.registry import KERNELS, is_known, is_patched
 from alf_lite.core.values import MemberList, leaves_in, map_tensors, tensors_in
 from alf_lite.errors import type_name
 from alf_lite.foreign.arguments import Call, Inputs
@@ -61,8 +61,8 @@ def has_users_kernel(node: nn.Module) -> bool:
 def _call_linear(views: Views, key: int, /, input: Any) -> Any:
     """The commonest call of all is put off at once, which halves its cost."""
     view = views.parts[key].view
-    weights, y = view._parameters, None
-    if "weight" in weights and "bias" in weights and not (is_hooked(view) or _torch.has_global_hooks()):
+    weights, y, is_altered = view._parameters, None, _torch.has_global_hooks() or is_patched(nn.Linear)
+    if "weight" in weights and "bias" in weights and not (is_hooked(view) or is_altered):
         y = views.mode.put_off(F.linear, input, weights["weight"], weights["bias"])
     return _torch.call_with_hooks(view, input) if y is None else y
 

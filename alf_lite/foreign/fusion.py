@@ -6,6 +6,7 @@ kernel, and the placeholders that the code still holds turn into their results.
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -132,7 +133,7 @@ class Fusion:
     def _prepare(self, h: Tensor, axis: int | None, blocks: list[Block]) -> Composition:
         """From ``[n, B, ...]``, or from ``[B, ...]`` that all members share, to ``[n, B, ...]``."""
         swap = Axes((1, 0, *range(2, h.ndim + (axis is None))), methodcaller("transpose", 0, 1))
-        enter: Any = swap if axis == 0 else lambda x: make_parallel_input(x, self.n)
+        enter: Any = swap if axis == 0 else partial(make_parallel_input, n=self.n)
         x = enter(h)
         if type(h) is Tensor and not (h.requires_grad or is_watched()):
             enter = Strided(x.shape, x.stride())

@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 Handler = Callable[["AsIfPlain", Any, Any, dict[str, Any]], Any]
 """Runs a torch function, given the mode, the function and its arguments."""
 
-_RANDOM_FILLS = {"normal_", "uniform_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_", "random_"}
-_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+RANDOM_FILLS = {"normal_", "uniform_", "bernoulli_", "exponential_", "cauchy_", "log_normal_", "geometric_", "random_"}
+CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 _FIELDS: Any = Tensor
 
 
@@ -42,7 +42,7 @@ def write(mode: AsIfPlain, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     mode.note(func, args, kwargs)
     unmapped = [t for t in targets(func, args, kwargs) if not _torch.is_batched(t)]
     # Under call_members, the members that were left out must not see the write either.
-    differs = func.__name__ in _RANDOM_FILLS or LISTENER.get() is not None
+    differs = func.__name__ in RANDOM_FILLS or LISTENER.get() is not None
     if unmapped and (differs or any(map(_torch.is_batched, tensors_in((args, kwargs))))):
         for target in unmapped:
             mode.promote(target)
@@ -173,7 +173,7 @@ def by_keyword(kwargs: dict[str, Any]) -> Handler | None:
         return _draw
     if kwargs.get("inplace") or kwargs.get("out") is not None:
         return write
-    return _channels_last if kwargs.get("memory_format") in _CHANNELS_LAST else None
+    return _channels_last if kwargs.get("memory_format") in CHANNELS_LAST else None
 
 
 @functools.cache

@@ -41,6 +41,8 @@ class Outcome:
         self.is_batched = views[0].index is None
         self.copiers: list[Copier] = []
         self.adoptions: list[tuple[Part, list[str]]] = []
+        self.buffers: dict[tuple[int, ...], Tensor] = {}
+        """Buffers by the ids of the views' values, so that one tensor under two names stays one."""
 
     def each(self, *values: Any) -> list[Any]:
         """Each member's own value, in which views have given way to the ensemble's nodes and tensors."""
@@ -92,14 +94,23 @@ class Outcome:
         values = [part.read(name) for part in parts]
         alike = all(isinstance(value, Tensor) and value.shape == values[0].shape for value in values)
         if alike and (name in node._buffers or name in views[0]._buffers):
-            whole = self.stacked(*values)
-            store(node, name, whole if whole.is_contiguous() else clone(whole), True, self.journal)
+            store(node, name, self._buffer(values), True, self.journal)
         elif name not in views[0]._buffers:
             store(node, name, self.attribute(*values), False, self.journal)
         elif all(value is None for value in values):
             store(node, name, None, True, self.journal)
         else:
             raise ValueError(f"the members gave the buffer {name!r} different shapes, so it cannot be stacked")
+
+    def _buffer(self, values: list[Tensor]) -> Tensor:
+        if not self.buffers and not self.is_batched:  # stacking would copy a buffer that only gets a second name
+            for key, (tensor, _, _) in self.views[0].tensors.items():
+                if not (isinstance(tensor, nn.Parameter) or self.views[0].tensors[key][2].requires_grad):
+                    self.buffers[tuple(id(views.tensors[key][2]) for views in self.views)] = tensor
+        if (ids := tuple(map(id, values))) not in self.buffers:
+            whole = self.stacked(*values)
+            self.buffers[ids] = whole if whole.is_contiguous() else clone(whole)
+        return self.buffers[ids]
 
     def _is_own(self, value: Any) -> bool:
         if isinstance(value, Tensor):

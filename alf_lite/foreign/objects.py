@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -53,8 +54,8 @@ class Differing:
 
 
 def is_array(value: object) -> bool:
-    """Whether ``value`` is a NumPy array. This does not import NumPy."""
-    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+    """Whether ``value`` is a NumPy array."""
+    return isinstance(value, np.ndarray)
 
 
 def has_hidden_state(value: object) -> bool:

@@ -1,12 +1,11 @@
 """Notices draws from the generators of Python and NumPy. Under vmap, all members would get the same number."""
 
 import ctypes
-import functools
 import operator
 import random
-import sys
 from typing import Any
 
+import numpy.random
 import torch
 
 _HEADER, _raw, _spare_normal = object.__basicsize__, operator.attrgetter("raw"), operator.attrgetter("gauss_next")
@@ -14,17 +13,11 @@ _HEADER, _raw, _spare_normal = object.__basicsize__, operator.attrgetter("raw"),
 
 def states(*others: object) -> list[object]:
     """The states of the global generators and of ``others``, to compare with later ones."""
-    memories, generators = _global_memories(sys.modules.get("numpy.random"))
+    memories, generators = _GLOBAL
     if others:
         own = _memories([other for other in others if not isinstance(other, torch.Generator)])
         memories, generators = memories + own[0], generators + own[1]
     return [*map(_raw, memories), *map(_spare_normal, generators)]
-
-
-@functools.cache
-def _global_memories(numpy: Any) -> tuple[list[Any], list[Any]]:
-    functions: list[Any] = [random.random, *([numpy.random_sample] if numpy else ())]
-    return _memories([function.__self__ for function in functions])
 
 
 def _memories(generators: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -37,3 +30,7 @@ def _memory(value: object) -> Any:
     memory: Any = (ctypes.c_char * (type(value).__basicsize__ - _HEADER)).from_address(id(value) + _HEADER)
     memory.owner = value  # which then lives as long
     return memory
+
+
+_FUNCTIONS: list[Any] = [random.random, numpy.random.random_sample]
+_GLOBAL = _memories([function.__self__ for function in _FUNCTIONS])

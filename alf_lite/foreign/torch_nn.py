@@ -15,7 +15,17 @@ from alf_lite._torch import has_global_hooks
 from alf_lite.core.guards import Guard, guard_of
 from alf_lite.core.plans import Planner, run_planned
 from alf_lite.core.record import WRITES, Writes, member_type, shape_of
-from alf_lite.core.registry import FUSERS, KERNELS, PAIRS, STOCK_TYPES, fuse_activation, fuse_dropout, fuse_norm
+from alf_lite.core.registry import (
+    FUSERS,
+    KERNELS,
+    PAIRS,
+    STOCK_TYPES,
+    fuse_activation,
+    fuse_dropout,
+    fuse_norm,
+    is_patched,
+    stock_forwards,
+)
 from alf_lite.core.stages import Run, run_stages, stages_of, straight_run
 from alf_lite.core.values import check_members, map_tensors
 from alf_lite.errors import InputError, locate
@@ -29,8 +39,9 @@ from alf_lite.kernels.linear import Block, chain, linear
 
 def _kernel(names: str) -> Any:
     def register(function: Any) -> Any:
-        KERNELS.update({getattr(nn, name): function for name in names.split()})
-        STOCK_TYPES.update(getattr(nn, name) for name in names.split())
+        for kind in (getattr(nn, name) for name in names.split()):
+            is_torchs = getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("torch.")
+            KERNELS[kind], STOCK_TYPES[kind] = function, kind.forward if is_torchs else None
         return function
 
     return register
@@ -217,16 +228,19 @@ def _by_channel(function: Any, x: Tensor) -> Any:
 class _ViewSequential:
     """Runs the view of an ``nn.Sequential`` by its stages, which it keeps while its steps stay as they are."""
 
-    def __init__(self, view: nn.Module) -> None:
+    def __init__(self, view: nn.Sequential) -> None:
         self.view = view
         self.guard: Guard | None = None
 
     def __call__(self, input: Any) -> Any:
+        if is_patched(nn.Sequential):
+            return nn.Sequential.forward(self.view, input)
         with _torch.without_function_modes():  # reading the weights' shapes is no business of the mode
             if self.guard is None or not self.guard.holds() or has_global_hooks():
                 steps: list[Any] = list(self.view._modules.values())
                 nodes = [node for step in steps for node in step.modules()]
-                self.guard = None if has_global_hooks() else guard_of(nodes, False, [self.view._modules.values()])
+                others = self.view._modules.values(), *stock_forwards(nodes)
+                self.guard = None if has_global_hooks() else guard_of(nodes, False, others)
                 self.stages = stages_of(steps, kernel=chain if any(map(shape_of, steps)) else fused)
         return run_stages(self.stages, input, _call_step)
 

@@ -22,6 +22,7 @@ from alf_lite.core.graph import FSDP_PREFIX, attributes, clone, differs_by_membe
 from alf_lite.core.record import record_of, shape_of
 from alf_lite.core.values import SCALARS, MemberList, Shared, join, leaves_in, map_shared, map_tensors, tensors_in
 from alf_lite.foreign.arguments import Call
+from alf_lite.foreign.handlers import CHANNELS_LAST, RANDOM_FILLS
 from alf_lite.foreign.journal import IN_PLACE, STORES
 from alf_lite.foreign.operators import RULES, Unbatchable, escape
 from alf_lite.foreign.parts import NOT_STATE
@@ -52,7 +53,8 @@ def run(call: Call) -> Any:
 def _needs_loop(node: nn.Module) -> bool:
     record, state = record_of(node), attributes(node)
     is_altered = bool(record.hooks) or "parametrizations" in node._modules or state.get("max_norm") is not None
-    return is_altered or record.runs.compiles_as_loop or differs_by_member(state)
+    has_no_rule = record.member_type in (nn.RNN, nn.RNNCell, nn.RReLU) or bool(state.get("proj_size"))
+    return is_altered or has_no_rule or record.runs.compiles_as_loop or differs_by_member(state)
 
 
 def _vmapped(module: nn.Module, call: Call) -> Any:
@@ -66,10 +68,11 @@ def _vmapped(module: nn.Module, call: Call) -> Any:
         result, rebound = _invoke(call, views, given, vmap._add_batch_dim(token, 0, level))
         if not all(isinstance(leaf, (Tensor, *SCALARS)) for leaf in leaves_in(result)):
             raise Unbatchable("it returns an object")
-        found = result, [views[node]._buffers[name] for node, name in rebound]
-        result, buffers = map_tensors(lambda y: vmap._remove_batch_dim(y, level, shape[0], 0).contiguous(), found)
-    for (node, name), buffer in zip(rebound, buffers, strict=True):
-        node._buffers[name] = buffer
+        found = dict.fromkeys([*tensors_in(result), *[views[node]._buffers[name] for node, name in rebound]])
+        wholes = {y: vmap._remove_batch_dim(y, level, shape[0], 0).contiguous() for y in found}
+    for node, name in rebound:
+        node._buffers[name] = wholes[views[node]._buffers[name]]
+    result = map_tensors(lambda y: wholes[y], result)
     return map_tensors(lambda y: y.transpose(0, 1) if y.ndim > len(shape) else y, result)
 
 
@@ -77,12 +80,16 @@ def _looped(module: nn.Module, call: Call) -> Any:
     shape, members, results, rebound = shape_of(module), [], [], []
     for i in range(shape[0]):
         members.append(rebuild(module, lambda t, i=i: t[i], without_axis(i, [module])))  # type: ignore[misc]
+        if i == 0:
+            views = members[0].items()
+            wholes = {view._buffers[k]: t for node, view in views for k, t in node._buffers.items() if t is not None}
         given = {x: clone(x.select(1, i) if x.ndim else x) for x in tensors_in(call.inputs)}
         result, names = _invoke(call, members[i], given, None)
         results.append(result)
         rebound += names
-    for node, name in dict.fromkeys(rebound):
-        node._buffers[name] = join([getattr(views[node], name) for views in members], 0)
+    for node, name in dict.fromkeys(rebound):  # one tensor under two names stays one
+        parts = [getattr(own[node], name) for own in members]
+        node._buffers[name] = wholes[parts[0]] = wholes[parts[0]] if parts[0] in wholes else join(parts, 0)
     return join(results, 1, len(shape) - 1)
 
 
@@ -104,7 +111,9 @@ def _invoke(call: Call, views: dict[nn.Module, Any], given: dict[Tensor, Tensor]
     is_changed = bool(mode.unread) or mode.has_stored or len(after) != len(arguments)
     is_changed = is_changed or any(a is not b for a, b in zip(after, arguments, strict=False))
     for node, view in views.items():
-        for name, new in _state(node, view).items():
+        state = _state(node, view)
+        is_changed = is_changed or any(name not in state for name in before[node])
+        for name, new in state.items():
             old = before[node].get(name, [])
             if len(new) != len(old) or any(a is not b for a, b in zip(new, old, strict=False)):
                 rebound.append((node, name))
@@ -181,6 +190,8 @@ class _Mode(TorchFunctionMode):
         elif name is not None and (_among(first, self.parts) or _among(first, self.arguments)):
             self.has_stored = self.has_stored or name.startswith(STORES) or _among(first, self.parts)
             self.arguments, self.unread = [x for x in self.arguments if x is not first], [*self.unread, first]
+        if self.token is not None and _is_refused(func, name, args, kwargs or {}):
+            raise Unbatchable("vmap cannot run it")
         rule = None if self.token is None else _POSITIONS.get(func)
         y = None if rule is None else _apply_rule(rule, args, kwargs or {})
         y = func(*args, **(kwargs or {})) if y is None else y
@@ -189,6 +200,21 @@ class _Mode(TorchFunctionMode):
         if func is torch.empty and self.token is not None and not y.requires_grad:  # so that rsample can fill it
             return self.token.new_empty(y.shape, dtype=y.dtype, device=y.device)
         return y
+
+
+def _is_refused(func: Any, name: str | None, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether vmap would fail on a call, which the compiler turns into an error that cannot be caught.
+
+    ``name`` is that of a function that writes. An eager call finds the rarer cases, and sets ``compiles_as_loop``.
+    """
+    if kwargs.get("out") is not None or kwargs.get("memory_format") in CHANNELS_LAST:
+        return True
+    if name is None and func not in _SLICERS:
+        return False
+    mapped = [x for x in tensors_in(list(args[1:])) if _torch.is_batched(x)]
+    if name in (None, "__setitem__", "index_put_") and any(x.dtype == torch.bool for x in mapped[:1]):
+        return True
+    return name is not None and (len(mapped) > 0 or name in RANDOM_FILLS) and not _torch.is_batched(args[0])
 
 
 def _among(x: Any, tensors: list[Any]) -> bool:

@@ -18,7 +18,7 @@ from alf_lite.core.layer import Layer, call_child
 from alf_lite.core.origins import note_setting
 from alf_lite.core.plans import Planner
 from alf_lite.core.record import WRAPPERS, Batched, Runs, Way, is_hooked, shape_of
-from alf_lite.core.registry import KERNELS
+from alf_lite.core.registry import KERNELS, is_patched
 from alf_lite.core.stages import Run, stages_of
 from alf_lite.core.values import check_members, map_shared, map_tensors
 from alf_lite.errors import locate
@@ -154,8 +154,9 @@ def call(module: Foreign, method: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def kernel_for(module: Foreign) -> Callable[..., Any] | None:
     """The kernel for the exact type of the members, unless hooks or their own settings make them do something else."""
-    kernel = KERNELS.get(module._record.member_type)
-    return None if kernel is None or module._record.hooks or differs_by_member(attributes(module)) else kernel
+    record = module._record
+    kernel = None if record.hooks or is_patched(record.member_type) else KERNELS.get(record.member_type)
+    return None if kernel is None or differs_by_member(attributes(module)) else kernel
 
 
 def _dispatch(module: Foreign, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from alf_lite import layers, make_parallel, make_parallel_input
+from alf_lite import layers, make_parallel, make_parallel_input, member
 from tests.by_member import Custom
 from tests.probes import LOOP_WARNING, assert_close, build, draw, observe, some, unless_torch_fails
 
@@ -135,6 +135,67 @@ def test_a_normaliser_compiles_for_all_members_at_once(is_called_first):
     for call in (compiled, ensemble, compiled):
         assert_close((call(*args), ensemble.state_dict()), (twin(*args), twin.state_dict()))
     assert means == {1}
+
+
+class Accumulating(Rebinding):
+    def forward(self, x):
+        self.mean = torch.zeros(4)
+        self.mean += x.detach().mean(0)
+        return x + self.mean
+
+
+class Masking(Rebinding):
+    def forward(self, x):
+        y = x.clone()
+        y[y < 0] = 0
+        return y
+
+
+class Selecting(Rebinding):
+    def forward(self, x):
+        return torch.add(x, x[x > 0].sum(), out=torch.empty(5, 4))
+
+
+class Filling(Rebinding):
+    def forward(self, x):
+        return x + torch.zeros(5, 4).uniform_(1, 1)
+
+
+class Deleting(Rebinding):
+    def forward(self, x):
+        if hasattr(self, "last"):
+            del self.last
+            return x + 1
+        return x * 2
+
+
+class Tying(Rebinding):
+    def forward(self, x):
+        self.mean.add_(1)
+        y = x + self.last.sum()
+        self.mean = self.last = torch.ones(4)
+        return y
+
+
+class LoopedTying(Rebinding):
+    def __init__(self):
+        super().__init__()
+        self.cell = torch.nn.RNNCell(4, 4)
+
+    def forward(self, x):
+        self.mean.add_(1)
+        y = self.cell(x) + self.last.sum()
+        self.last = self.mean
+        return y
+
+
+@pytest.mark.parametrize("kind", [Accumulating, Masking, Selecting, Filling, Deleting, Tying, LoopedTying])
+@torch.no_grad()
+def test_writes_compile_without_an_eager_call_first(kind):
+    ensemble, x = make_parallel(kind, 2), torch.randn(5, 2, 4)
+    plain, compiled = member(ensemble, 1), torch.compile(ensemble, backend="aot_eager")
+    for _ in range(3):
+        assert_close(compiled(x)[:, 1], plain(x[:, 1]))
 
 
 def test_what_vmap_cannot_run_compiles_without_an_eager_call_first():

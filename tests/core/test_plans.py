@@ -13,7 +13,17 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from alf_lite import call_members, layers, make_parallel, member, networks, polyak_update, register_kernel, route
+from alf_lite import (
+    Shared,
+    call_members,
+    layers,
+    make_parallel,
+    member,
+    networks,
+    polyak_update,
+    register_kernel,
+    route,
+)
 from alf_lite.core import axes
 from alf_lite.core.guards import MAX_PLANS
 from alf_lite.core.plans import Planner
@@ -228,6 +238,19 @@ def test_plans_keep_no_weights_alive(model):
         gc.enable()
 
 
+def test_the_kernel_for_a_shared_input_that_learns_keeps_no_weights_alive():
+    ensemble = make_parallel(lambda: Custom(lambda m, x: m.fc(x)), 3)
+    gc.collect()
+    gc.disable()
+    try:
+        ensemble(Shared(torch.ones(2, 4, requires_grad=True)))
+        weight = weakref.ref(ensemble.fc.weight)
+        del ensemble
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
 @every_model
 def test_threads_share_an_ensemble(model):
     ensemble, inputs, wrong = make_parallel(MODELS[model], 3), torch.randn(3, 2, 3, 4), []
@@ -253,6 +276,25 @@ def test_a_kernel_that_is_registered_later_is_used(monkeypatch):
     monkeypatch.setitem(KERNELS, nn.Softmax, KERNELS[nn.Softmax])
     register_kernel(nn.Softmax)(lambda ensemble, x: torch.full_like(x, 7))
     assert (ensemble(x) == 7).all()
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.ReLU, nn.Sequential])
+@pytest.mark.parametrize(
+    "build",
+    [
+        MODELS["stock"],
+        MODELS["hand-written"],
+        lambda: nn.Linear(4, 2),
+        lambda: layers.Sequential(layers.FC(4, 4), nn.ReLU(), nn.Linear(4, 2)),
+        lambda: Custom(lambda m, x: m.body(x), body=MODELS["stock"]()),
+    ],
+)
+def test_a_stock_forward_that_is_patched_later_is_used(build, kind, monkeypatch):
+    ensemble, x, old = make_parallel(build, 3), torch.randn(2, 3, 4), kind.forward
+    ensemble(x), call_members(ensemble, [1], x[:, 1:2])
+    monkeypatch.setattr(kind, "forward", lambda self, x: old(self, x) + 1)
+    wanted = member(ensemble, 1)(x[:, 1])
+    assert_close([ensemble(x)[:, 1], call_members(ensemble, [1], x[:, 1:2])[:, 0]], [wanted, wanted])
 
 
 def test_steps_after_foreign_code_take_whatever_it_returns():

@@ -1,6 +1,8 @@
 """Foreign code that writes into itself, and the choice between vmap and the loop."""
 
 import random
+import subprocess
+import sys
 from collections import deque
 from types import SimpleNamespace
 
@@ -122,6 +124,38 @@ def test_ensemble_of_ensembles_keeps_what_it_writes(update, loops):
     for _ in range(3):
         wanted = [torch.stack([plain(x[:, i, j]) for j, plain in enumerate(members[i])], 1) for i in range(N)]
         torch.testing.assert_close(ensemble(x), torch.stack(wanted, 1))
+
+
+def tie_new_buffers(m, mean):
+    m.total.add_(1)
+    kept = m.late + 0 if m.late is not None else mean
+    m.total = m.late = mean * 2
+    return kept
+
+
+def tie_to_old_buffer(m, mean):
+    m.total.add_(mean)
+    kept = m.late + 0 if m.late is not None else mean
+    m.late = m.total
+    return kept
+
+
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("update", [tie_new_buffers, tie_to_old_buffer])
+def test_two_names_for_one_buffer_stay_one_tensor(update, is_shared, loops):
+    x = make_parallel_input(randn(3, 4)[:, 0], N) if is_shared else randn(3, 4)
+    assert_runs("loop" if loops else "vmap", lambda: stateful(update, loops), x)
+
+
+@pytest.mark.parametrize("batch_size", [[], [4]])
+def test_a_tensor_dict_in_an_attribute(batch_size):
+    def forward(m, x):
+        m.state["h"] = m.state["h"] + x.detach().mean(0)
+        return m.fc(x) + m.state["h"]
+
+    kind = pytest.importorskip("tensordict").TensorDict
+    assert_runs("vmap", lambda: Custom(forward, state=kind({"h": torch.randn(4).double()}, batch_size)), randn(3, 4))
 
 
 def read_value(m, mean):
@@ -379,3 +413,16 @@ def test_a_second_name_for_a_buffer_follows_it(path):
     for _ in range(3):
         assert_same_call(ensemble, members, randn(3, 4))
     assert path_of(ensemble).startswith(path)
+
+
+def test_importing_numpys_generators_during_a_call_is_no_draw():
+    program = """
+import torch, warnings, alf_lite
+class Lazy(torch.nn.Module):
+    def forward(self, x):
+        import numpy.random  # as compiling a kernel does
+        return x + 1
+warnings.simplefilter("error", alf_lite.LoopWarning)
+print(alf_lite.make_parallel(Lazy, 2)(torch.zeros(1, 2)).tolist())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[[1.0, 1.0]]\n"
