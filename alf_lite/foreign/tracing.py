@@ -211,7 +211,8 @@ def _is_refused(func: Any, name: str | None, args: Any, kwargs: dict[str, Any]) 
         return True
     if name is None and func not in _SLICERS:
         return False
-    mapped = [x for x in tensors_in(list(args[1:])) if _torch.is_batched(x)]
+    parts = [part for value in args[1:] for part in (value if isinstance(value, (tuple, list)) else [value])]
+    mapped = [x for x in parts if isinstance(x, Tensor) and _torch.is_batched(x)]
     if name in (None, "__setitem__", "index_put_") and any(x.dtype == torch.bool for x in mapped[:1]):
         return True
     return name is not None and (len(mapped) > 0 or name in RANDOM_FILLS) and not _torch.is_batched(args[0])

@@ -147,6 +147,7 @@ class Accumulating(Rebinding):
 class Masking(Rebinding):
     def forward(self, x):
         y = x.clone()
+        y[..., :2] = x[:, 2:]
         y[y < 0] = 0
         return y
 

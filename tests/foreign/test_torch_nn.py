@@ -70,7 +70,7 @@ NAMES = [build.func.__name__ for build, _ in CASES]
 
 
 def test_every_kernel_has_a_case():
-    assert {build.func for build, _ in CASES} | {nn.Sequential, nn.Embedding, nn.LSTM, nn.GRU} == STOCK_TYPES
+    assert {build.func for build, _ in CASES} | {nn.Sequential, nn.Embedding, nn.LSTM, nn.GRU} == set(STOCK_TYPES)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
