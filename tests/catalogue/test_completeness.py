@@ -63,4 +63,4 @@ def test_a_module_or_option_that_is_left_out_is_noticed():
 
 
 def test_every_stock_type_with_a_kernel_is_in_the_catalogue():
-    assert STOCK_TYPES - {type(case.build()) for case in CASES.values()} == set()
+    assert set(STOCK_TYPES) - {type(case.build()) for case in CASES.values()} == set()
