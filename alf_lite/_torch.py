@@ -31,7 +31,8 @@ def find(path: str) -> Any:
 # The tables in which a module keeps the hooks that change what a call does. They cannot be listed in public.
 MAIN_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 CALL_HOOKS = *MAIN_HOOKS, "_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"
-GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in MAIN_HOOKS)
+# A table that is missing counts as one with hooks, which turns plans off.
+GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}", {0: None}) for name in MAIN_HOOKS)
 
 
 def has_call_hooks(state: dict[str, Any]) -> bool:

@@ -59,7 +59,7 @@ def has_users_kernel(node: nn.Module) -> bool:
 
 
 def _call_linear(views: Views, key: int, /, input: Any) -> Any:
-    """The commonest call of all is put off at once, which halves its cost."""
+    """The commonest call of all is put off at once, without the way through ``forward`` and torch's dispatch."""
     view = views.parts[key].view
     weights, y, is_altered = view._parameters, None, _torch.has_global_hooks() or is_patched(nn.Linear)
     if "weight" in weights and "bias" in weights and not (is_hooked(view) or is_altered):

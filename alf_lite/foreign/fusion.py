@@ -148,7 +148,7 @@ class Fusion:
 
 
 def _identity(value: Any) -> object:
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return type(value), value
     return tuple(map(_identity, value)) if isinstance(value, (tuple, list)) else id(value)
 
@@ -186,7 +186,6 @@ def _activation(name: str) -> Callable[..., bool]:
     return add
 
 
-_SCALARS = set(SCALARS)
 _USUAL = {"alpha": 1.0, "negative_slope": 0.01, "approximate": "none"}
 _STARTS = (F.linear, fused)
 _FORMS = [

@@ -104,8 +104,8 @@ class Outcome:
 
     def _buffer(self, values: list[Tensor]) -> Tensor:
         if not self.buffers and not self.is_batched:  # stacking would copy a buffer that only gets a second name
-            for key, (tensor, _, _) in self.views[0].tensors.items():
-                if not (isinstance(tensor, nn.Parameter) or self.views[0].tensors[key][2].requires_grad):
+            for key, (tensor, _, row) in self.views[0].tensors.items():
+                if not (isinstance(tensor, nn.Parameter) or row.requires_grad):
                     self.buffers[tuple(id(views.tensors[key][2]) for views in self.views)] = tensor
         if (ids := tuple(map(id, values))) not in self.buffers:
             whole = self.stacked(*values)

@@ -38,8 +38,9 @@ from alf_lite.foreign.torch_nn import VIEW_FORWARDS
 _MANY_PARTS, _MANY_BYTES = 1000, 1 << 16
 # Stacking more tensors of attributes than this, at every call, would be slower than the loop.
 _MAX_STACKED = 256
+# Values that need no copy. The numbers include NumPy's, as which an environment gives its sizes.
+_FIXED = (*ATOMS, numbers.Number)
 # A stand-in cannot notice `is`.
-_FIXED = (*ATOMS, numbers.Number)  # with NumPy's, which is what sizes from an environment are
 _COMPARED_BY_IDENTITY = (bool, enum.Enum, type, types.FunctionType, types.BuiltinFunctionType)
 
 
